@@ -1,0 +1,67 @@
+# `make` builds build/memspy and installs nothing. tests/tests.mk has test, demo, bench, soak, fuzz and lint.
+
+PREFIX ?= /usr/local
+BUILD ?= build
+CFLAGS ?= -O2 -g
+OBJCOPY ?= objcopy
+PKG_CONFIG ?= pkg-config
+
+LIBRARIES := glib-2.0 libdw libelf jansson libzstd zlib
+WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wstrict-prototypes \
+	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
+BASE_FLAGS = -std=gnu11 -D_GNU_SOURCE -Isrc
+LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES)))
+LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -liberty -lm -pthread
+
+# The recorder runs inside the target, so neither CFLAGS nor a distribution's defaults may reach it.
+RECORDER_FLAGS := -O2 -ffreestanding -fno-builtin -fPIE -mgeneral-regs-only -fno-stack-protector \
+	-fcf-protection=none -fno-asynchronous-unwind-tables -fno-jump-tables -fomit-frame-pointer -U_FORTIFY_SOURCE
+
+RECORDER_SOURCES := $(wildcard src/recorder/*.c)
+SOURCES := $(filter-out $(RECORDER_SOURCES),$(wildcard src/*/*.[cS] src/arch/*/*.[cS]))
+OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+RECORDER_OBJECTS := $(RECORDER_SOURCES:%=$(BUILD)/%.o)
+
+.PHONY: all install uninstall clean
+.DELETE_ON_ERROR:
+
+all: $(BUILD)/memspy
+
+$(BUILD)/memspy: $(OBJECTS)
+	$(CC) $(CFLAGS) $(SANITIZE) $(LDFLAGS) $^ $(LIBRARY_LIBS) $(LDLIBS) -o $@
+
+$(BUILD)/src/%.c.o: src/%.c Makefile
+	@mkdir -p $(@D)
+	$(CC) $(BASE_FLAGS) $(LIBRARY_FLAGS) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE) -MMD -MP -c $< -o $@
+
+$(BUILD)/src/%.S.o: src/%.S Makefile
+	@mkdir -p $(@D)
+	$(CC) $(BASE_FLAGS) -Wa,-I$(BUILD) -MMD -MP -c $< -o $@
+
+$(BUILD)/src/recorder/%.c.o: src/recorder/%.c Makefile
+	@mkdir -p $(@D)
+	$(CC) $(BASE_FLAGS) $(WARNINGS) $(RECORDER_FLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/recorder.elf: src/recorder/recorder.ld $(RECORDER_OBJECTS)
+	$(LD) -T $^ -o $@
+
+$(BUILD)/recorder.bin: $(BUILD)/recorder.elf
+	$(OBJCOPY) -O binary -j .text $< $@
+
+$(BUILD)/src/probes/recorder_image.S.o: $(BUILD)/recorder.bin
+
+INSTALLED := bin/memspy share/man/man1/memspy.1 share/man/man5/memspy-recording.5
+
+install: $(BUILD)/memspy
+	install -D -m 755 $(BUILD)/memspy "$(DESTDIR)$(PREFIX)/bin/memspy"
+	install -D -m 644 man/memspy.1 "$(DESTDIR)$(PREFIX)/share/man/man1/memspy.1"
+	install -D -m 644 man/memspy-recording.5 "$(DESTDIR)$(PREFIX)/share/man/man5/memspy-recording.5"
+
+uninstall:
+	for file in $(INSTALLED); do rm -f "$(DESTDIR)$(PREFIX)/$$file"; done
+
+clean:
+	rm -rf $(BUILD)
+
+-include tests/tests.mk
+-include $(OBJECTS:.o=.d) $(RECORDER_OBJECTS:.o=.d)

@@ -1,0 +1,20 @@
+/* Instruction decoding, for this folder alone. */
+#pragma once
+
+#include "arch/arch.h"
+
+#include <Zydis/Zydis.h>
+
+struct instruction {
+	remote_addr address;
+	remote_addr next;
+	remote_addr target; /* of a relative branch or call; else 0 */
+	const uint8_t *bytes;
+	ZydisDecodedInstruction info;
+	ZydisDecodedOperand operands[ZYDIS_MAX_OPERAND_COUNT];
+};
+
+/** False if @address is outside @code or holds no whole instruction. */
+bool instruction_decode(const struct arch_code *code, remote_addr address, struct instruction *instruction);
+/** Whether the next instruction can be reached only by a branch. */
+bool instruction_ends_flow(const struct instruction *instruction);

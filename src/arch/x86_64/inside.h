@@ -1,0 +1,71 @@
+/* What the recorder needs of the processor, and the frames that stubs.S builds for it. Freestanding. */
+#pragma once
+
+#define ARCH_PAGE_BYTES 4096
+#define ARCH_MAX_ARGS 7
+#define ARCH_FRAME_BYTES 72
+#define ARCH_FRAME_COOKIE 0x5e3a91c7
+
+#ifndef __ASSEMBLER__
+#include <stdint.h>
+
+/** The frame that a stub keeps while the real function runs. */
+struct arch_call_frame {
+	uint64_t outgoing_stack_arg;
+	uint64_t cookie; /* ARCH_FRAME_COOKIE until the stub leaves, so that a stale frame is told from a live
+			    one */
+	uint64_t args[ARCH_MAX_ARGS];
+};
+_Static_assert(sizeof(struct arch_call_frame) == ARCH_FRAME_BYTES, "stubs.S lays this out");
+
+/** The registers that survive a call, which is all that a stack walk starts from. */
+struct arch_kept_regs {
+	uint64_t r15, r14, r13, r12, rbx, fp;
+};
+
+/** The stack as the recorder finds it once the real function has returned. */
+struct arch_return_state {
+	struct arch_kept_regs kept;
+	uint64_t scratch[6];
+	uint64_t r11, r10, result;
+	struct arch_call_frame call;
+};
+
+static inline uint64_t arch_thread_pointer(void)
+{
+	uint64_t base;
+	__asm__ volatile("rdfsbase %0" : "=r"(base));
+	return base;
+}
+
+/** Without the fence, the counter can be read before the load that made the event possible. */
+static inline uint64_t arch_stamp(void)
+{
+	uint32_t low, high;
+	__asm__ volatile("lfence; rdtsc" : "=a"(low), "=d"(high) : : "memory");
+	return (uint64_t)high << 32 | low;
+}
+
+/** Keeps later loads from running ahead of arch_stamp(). */
+static inline void arch_stamp_fence(void)
+{
+	__asm__ volatile("lfence" : : : "memory");
+}
+
+static inline void arch_spin_hint(void)
+{
+	__asm__ volatile("pause" : : : "memory");
+}
+
+static inline void arch_prefetch_for_write(const void *address)
+{
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+}
+
+static inline long arch_syscall(long number, long a, long b, long c, long d)
+{
+	register long r10 __asm__("r10") = d;
+	__asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10) : "rcx", "r11", "memory");
+	return number;
+}
+#endif

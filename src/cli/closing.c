@@ -1,0 +1,140 @@
+#include "cli/closing.h"
+
+#include "cli/messages.h"
+#include "report/words.h"
+
+enum { SUMMARY_SITES = 5, LISTED_FAILURES = 3, NEGLIGIBLE_SHARE = 20 };
+
+struct followed_child {
+	pid_t pid;
+	char *path;
+	const struct writer_file *file;
+	GError *failure;
+};
+
+struct followed_child *followed_child_new(pid_t pid, const char *path, const struct writer_file *file,
+					  const GError *failure)
+{
+	struct followed_child *child = g_new(struct followed_child, 1);
+	*child = (struct followed_child){ pid, g_strdup(path), file, failure ? g_error_copy(failure) : NULL };
+	return child;
+}
+
+void followed_child_free(void *data)
+{
+	struct followed_child *child = data;
+	g_free(child->path);
+	g_clear_error(&child->failure);
+	g_free(child);
+}
+
+static void append_ending(GString *out, const struct session *session)
+{
+	double stop_ms = (double)target_longest_stop_ns(session->target) / 1e6;
+	size_t threads = session->threads_at_detach;
+	if (target_state(session->target) == TARGET_ENDED)
+		g_string_append_printf(out, "The process ended with status %d.\n",
+				       target_exit_status(session->target));
+	else if (session->left_probes)
+		g_string_append(out, "Detached, but the probes could not be taken out.\n");
+	else
+		g_string_append_printf(out,
+				       "Detached: code restored, %zu thread%s let go, longest stop %.1f ms.\n",
+				       threads, plural(threads), stop_ms);
+	if (session->left_mappings)
+		g_string_append(out, "memspy's mappings could not be removed. They are inert; the next attach "
+				     "tries again.\n");
+}
+
+static void append_recordings(GString *out, const struct session *first, const GPtrArray *followed)
+{
+	unsigned snapshots = writer_file_snapshots(first->file), children = 0;
+	if (snapshots) {
+		g_string_append_printf(out, "%u snapshot%s: memspy report ", snapshots, plural(snapshots));
+		bool plain = strspn(first->path, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "/._+-") ==
+			     strlen(first->path);
+		g_autofree char *path = g_strconcat(first->path[0] == '-' ? "./" : "", first->path, NULL);
+		g_autofree char *quoted = plain ? g_strdup(path) : g_shell_quote(path);
+		append_escaped(out, quoted);
+		g_string_append_c(out, '\n');
+	}
+	const char *example = NULL;
+	for (guint i = 0; i < followed->len; i++) {
+		const struct followed_child *child = followed->pdata[i];
+		if (child->file && writer_file_snapshots(child->file) && children++ == 0)
+			example = child->path;
+	}
+	if (children) {
+		g_string_append_printf(out, "%s child process%s recorded, %s ", word_count(children).text,
+				       children == 1 ? " was" : "es were",
+				       children == 1 ? "in" : "in files like");
+		append_escaped(out, example);
+		g_string_append_c(out, '\n');
+	}
+}
+
+static void print_summary(const struct session *first, const GPtrArray *followed)
+{
+	// Of a program that has cleaned up after itself, the peak is what is worth knowing.
+	const struct heap_totals *totals = heap_totals(first->heap, HEAP_MALLOC);
+	enum site_counter counter = totals->live_bytes > totals->peak_bytes / NEGLIGIBLE_SHARE
+					    ? SITE_LIVE_BYTES
+					    : SITE_BYTES_AT_PEAK;
+	struct draft *draft =
+		draft_excerpt(first->workshop->catalog, first->heap, first->last_facts, counter, SUMMARY_SITES);
+	g_autoptr(snapshot) excerpt = writer_name_draft(first->workshop->writer, draft);
+	g_autoptr(GString) text = g_string_new(NULL);
+	report_summary(text, excerpt, counter);
+	append_ending(text, first);
+	append_recordings(text, first, followed);
+	say_flush();
+	fputs(text->str, stderr);
+}
+
+static void explain_no_heap(const struct session *session)
+{
+	pid_t pid = target_pid(session->target);
+	if (!session->mappings) {
+		say("%s (%d) %s before its allocator could be probed", session->name, pid,
+		    target_state(session->target) == TARGET_ENDED ? "ended" : "was let go");
+		return;
+	}
+	bool recorded = session->file && writer_file_snapshots(session->file);
+	say("no allocator found in %s (%d), so its heap was not measured; for a stripped program, give "
+	    "--debug-file%s%s",
+	    session->name, pid, recorded ? "; its mappings are in " : "", recorded ? session->path : "");
+}
+
+static const GError *failure_of(const GError *failure, const struct writer_file *file)
+{
+	return failure || !file ? failure : writer_file_failure(file);
+}
+
+bool closing_report(const struct session *first, const GPtrArray *followed)
+{
+	if (first->measured && first->file)
+		print_summary(first, followed);
+	writer_flush(first->workshop->writer);
+	const GArray *debug_files = first->workshop->options->debug_files;
+	for (guint i = 0; i < debug_files->len; i++) {
+		const struct debug_file *file = &g_array_index(debug_files, struct debug_file, i);
+		if (!catalog_uses_debug_file(first->workshop->catalog, file))
+			say("%s was not used: no module has its build ID, %s", file->path, file->build_id);
+	}
+	unsigned failures = 0;
+	for (guint i = 0; i < followed->len; i++) {
+		const struct followed_child *child = followed->pdata[i];
+		const GError *failure = failure_of(child->failure, child->file);
+		if (failure && failures++ < LISTED_FAILURES)
+			say("child %d: %s", child->pid, failure->message);
+	}
+	if (failures > LISTED_FAILURES)
+		say("%u more children could not be recorded", failures - LISTED_FAILURES);
+	const GError *failure = failure_of(first->failure, first->file);
+	if (failure)
+		say("%s", failure->message);
+	else if (!first->measured)
+		explain_no_heap(first);
+	say_flush();
+	return !failure && !failures && first->measured;
+}

@@ -1,0 +1,309 @@
+/* The loop that ties the rooms together. */
+#include "cli/watch.h"
+
+#include "allocators/entry_points.h"
+#include "cli/closing.h"
+#include "cli/messages.h"
+#include "cli/signals.h"
+#include "target/launch.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+enum {
+	SHORTEST_SLEEP_US = 1000,
+	LONGEST_SLEEP_US = 50000,
+	/** Questions and stops come in bursts, and waking up takes longer than answering. */
+	ALERT_US = 150,
+	NAMING_PERIOD_US = 20000,
+	/** A signal that was sent to the whole process group has reached the program within this. */
+	RELAY_DELAY_US = 20000,
+	SAME_SIGNAL_US = 200000,
+};
+
+static const int leaving_signals[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR2 };
+
+struct watch {
+	struct workshop workshop;
+	struct session *first;
+	GPtrArray *sessions; /* those that are not over */
+	GPtrArray *followed; /* struct followed_child */
+	GHashTable *followed_pids;
+	pid_t launched;
+	int launched_status; /* -1 until it has ended */
+	int64_t deadline_us, next_naming_us;
+	int64_t relay_at_us[NSIG];
+	bool announced, leaving, suspending;
+	bool has_spare_processor;
+};
+
+static struct recording *create_first_recording(const struct options *options, pid_t pid, GError **error)
+{
+	if (options->output)
+		return recording_create(options->output, NAME_AS_GIVEN, error);
+	char comm[THREAD_NAME_BYTES] = "process";
+	proc_thread_name(pid, comm);
+	g_autofree char *name =
+		options->command == COMMAND_RUN ? g_path_get_basename(options->operands[0]) : g_strdup(comm);
+	// The name is the target's to choose, and must not make a path, a hidden file or an option.
+	g_strcanon(name, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "._+-", '_');
+	if (!g_ascii_isalnum(name[0]) && name[0])
+		name[0] = '_';
+	g_autofree char *path = g_strdup_printf("%.200s.%d.memspy", name[0] ? name : "process", pid);
+	return recording_create(path, NAME_UNUSED, error);
+}
+
+static void welcome(struct watch *watch, struct newborn *newborn)
+{
+	const struct options *options = watch->workshop.options;
+	pid_t pid = target_pid(newborn->target);
+	g_autoptr(GError) failure = NULL;
+	if (newborn->inheritance.changes)
+		inheritance_undo(&newborn->inheritance, newborn->target, &failure);
+	struct recording *recording = NULL;
+	if (!failure && options->follow && !watch->leaving) {
+		g_autofree char *path = recording_numbered_path(watch->first->path, pid);
+		bool first_use = g_hash_table_add(watch->followed_pids, GINT_TO_POINTER(pid));
+		recording = recording_create(path, options->output && first_use ? NAME_AS_GIVEN : NAME_UNUSED,
+					     &failure);
+	}
+	if (recording) {
+		g_ptr_array_add(watch->sessions, session_follow(&watch->workshop, newborn, recording));
+		return;
+	}
+	if (failure && !error_is(failure, ERROR_TARGET_CHANGED))
+		g_ptr_array_add(watch->followed, followed_child_new(pid, NULL, NULL, failure));
+	target_free(newborn->target);
+	heap_free(newborn->heap);
+}
+
+static bool program_is_running(const struct watch *watch)
+{
+	return watch->launched && watch->launched_status < 0;
+}
+
+/** Under `run`, memspy stands in for the program: what is sent to it alone is passed on. */
+static void relay(struct watch *watch, int signal, int64_t now_us)
+{
+	siginfo_t info;
+	if (signals_take(signal, &info)) {
+		if (!program_is_running(watch))
+			watch->leaving |= signal != SIGUSR2;
+		else if (info.si_code != SI_KERNEL || signal == SIGHUP)
+			watch->relay_at_us[signal] = now_us + RELAY_DELAY_US;
+	}
+	if (!watch->relay_at_us[signal] || now_us < watch->relay_at_us[signal])
+		return;
+	watch->relay_at_us[signal] = 0;
+	if (program_is_running(watch) && now_us - watch->first->signalled_us[signal] > SAME_SIGNAL_US)
+		kill(watch->launched, signal);
+}
+
+static void handle_signals(struct watch *watch, int64_t now_us)
+{
+	if (signals_take(SIGCHLD, NULL))
+		targets_poll();
+	if (watch->launched && target_state(watch->first->target) == TARGET_ENDED)
+		watch->launched_status = target_exit_status(watch->first->target);
+	for (size_t i = 0; i < G_N_ELEMENTS(leaving_signals); i++)
+		relay(watch, leaving_signals[i], now_us);
+	if (signals_take(SIGUSR1, NULL))
+		for (guint i = 0; i < watch->sessions->len; i++)
+			((struct session *)watch->sessions->pdata[i])->snapshot_wanted = true;
+	if (signals_take(SIGTSTP, NULL)) {
+		watch->suspending = program_is_running(watch);
+		if (!watch->suspending)
+			say("not suspending, which would stop the target at its next signal; Ctrl-C detaches");
+	}
+	// The shell sees only memspy, so that stops once the program has.
+	if (watch->suspending && (watch->first->over || target_is_job_stopped(watch->first->target))) {
+		watch->suspending = false;
+		signals_suspend();
+	}
+	watch->leaving |= watch->deadline_us && now_us >= watch->deadline_us;
+}
+
+static void announce(struct watch *watch)
+{
+	const struct session *first = watch->first;
+	if (watch->announced || watch->launched || !first->measured || first->over)
+		return;
+	watch->announced = true;
+	say("attached to %s (%d), recording to %s; Ctrl-C detaches", first->name, target_pid(first->target),
+	    first->path);
+}
+
+static size_t step_sessions(struct watch *watch)
+{
+	size_t most_events = 0;
+	for (guint i = watch->sessions->len; i-- > 0;) {
+		struct session *session = watch->sessions->pdata[i];
+		if (!session->over && watch->leaving)
+			session_end(session, NULL);
+		if (!session->over) {
+			size_t count = session_step(session);
+			most_events = MAX(most_events, count);
+		}
+		if (!session->over)
+			continue;
+		g_ptr_array_remove_index_fast(watch->sessions, i);
+		if (session != watch->first) {
+			g_ptr_array_add(watch->followed,
+					followed_child_new(target_pid(session->target), session->path,
+							   session->file, session->failure));
+			session_free(session);
+		}
+	}
+	for (struct newborn *newborn; (newborn = g_queue_pop_head(&watch->workshop.newborns));
+	     g_free(newborn)) {
+		welcome(watch, newborn);
+		most_events = EVENT_BATCH;
+	}
+	return most_events;
+}
+
+/** An exec or an exit that came to light during a step has no signal left to announce it. */
+static bool any_needs_attention(const struct watch *watch)
+{
+	for (guint i = 0; i < watch->sessions->len; i++)
+		if (target_state(((const struct session *)watch->sessions->pdata[i])->target) != TARGET_ALIVE)
+			return true;
+	return false;
+}
+
+static void run_loop(struct watch *watch)
+{
+	int64_t sleep_us = SHORTEST_SLEEP_US, alert_until_us = 0;
+	struct vigil vigil;
+	while (watch->sessions->len) {
+		vigil_begin(&vigil);
+		for (guint i = 0; i < watch->sessions->len; i++) {
+			const struct session *session = watch->sessions->pdata[i];
+			if (session->probes)
+				vigil_add(&vigil, probes_doorbell(session->probes));
+		}
+		unsigned long turnover = watch->workshop.turnover;
+		int64_t now_us = g_get_monotonic_time();
+		handle_signals(watch, now_us);
+		size_t events = step_sessions(watch);
+		announce(watch);
+		if (now_us >= watch->next_naming_us) {
+			writer_prepare_names(watch->workshop.writer, watch->workshop.catalog);
+			watch->next_naming_us = now_us + NAMING_PERIOD_US;
+		}
+		// Coming back for a few events at a time would keep taking the ring's lines from the target.
+		if (events >= EVENT_BATCH / 2 || turnover != watch->workshop.turnover ||
+		    any_needs_attention(watch) || !watch->sessions->len)
+			continue;
+		while (!vigil_is_over(&vigil) && g_get_monotonic_time() < alert_until_us)
+			arch_spin_hint();
+		sleep_us = events ? SHORTEST_SLEEP_US : MIN(2 * sleep_us, LONGEST_SLEEP_US);
+		int64_t limit_us = MIN(sleep_us, watch->workshop.options->interval_ms * 1000);
+		vigil_sleep(&vigil,
+			    watch->deadline_us ? CLAMP(watch->deadline_us - now_us, 0, limit_us) : limit_us);
+		if (watch->has_spare_processor && vigil_is_over(&vigil))
+			alert_until_us = g_get_monotonic_time() + ALERT_US;
+	}
+}
+
+/** After a detach under `run`, memspy stays to give the program's exit status. */
+static void wait_for_program(struct watch *watch)
+{
+	watch->deadline_us = 0;
+	for (struct vigil vigil;;) {
+		vigil_begin(&vigil);
+		handle_signals(watch, g_get_monotonic_time());
+		if (!program_is_running(watch))
+			return;
+		vigil_sleep(&vigil, LONGEST_SLEEP_US);
+	}
+}
+
+/** The program's standard input and output are its own: a pipe must close when it closes it. */
+static void release_streams(void)
+{
+	g_auto(descriptor) null = open("/dev/null", O_RDWR | O_CLOEXEC);
+	dup2(null, STDIN_FILENO);
+	dup2(null, STDOUT_FILENO);
+}
+
+/** Each module takes a few descriptors. */
+static void raise_file_limit(void)
+{
+	struct rlimit limit;
+	if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+}
+
+static bool start(struct watch *watch, GError **error)
+{
+	const struct options *options = watch->workshop.options;
+	bool runs = options->command == COMMAND_RUN;
+	struct launch launch = { .pid = options->pid };
+	if (runs ? !launch_prepare(options->operands, &launch, error) : !target_check(options->pid, error))
+		return false;
+	signals_install();
+	raise_file_limit();
+	struct recording *recording = create_first_recording(options, launch.pid, error);
+	if (!recording) {
+		if (runs)
+			launch_cancel(&launch);
+		return false;
+	}
+	struct target *target = runs ? launch_start(&launch, error) : target_seize(options->pid, error);
+	if (!target) {
+		recording_free(recording);
+		return false;
+	}
+	watch->first = session_new(&watch->workshop, target, recording);
+	g_ptr_array_add(watch->sessions, watch->first);
+	if (runs) {
+		release_streams();
+		watch->launched = launch.pid;
+		watch->first->is_ours = true;
+		targets_await_exit(launch.pid, &watch->launched_status);
+	} else if (target_state(target) == TARGET_ALIVE) {
+		session_attach(watch->first);
+		announce(watch);
+	} else {
+		watch->first->has_run = true;
+	}
+	if (options->duration_ms)
+		watch->deadline_us = g_get_monotonic_time() + options->duration_ms * 1000;
+	return true;
+}
+
+int watch_command(const struct options *options, GError **error)
+{
+	cpu_set_t processors;
+	struct watch watch = {
+		.workshop = { .options = options,
+			      .catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, options->debug_files),
+			      .writer = writer_new() },
+		.sessions = g_ptr_array_new(),
+		.followed = g_ptr_array_new_with_free_func(followed_child_free),
+		.followed_pids = g_hash_table_new(NULL, NULL),
+		.launched_status = -1,
+		.has_spare_processor =
+			sched_getaffinity(0, sizeof processors, &processors) == 0 && CPU_COUNT(&processors) > 1,
+	};
+	watch.workshop.surveys = surveys_new(watch.workshop.catalog, allocators_survey);
+	int status = EXIT_MEMSPY_FAILED;
+	if (start(&watch, error)) {
+		run_loop(&watch);
+		bool all_well = closing_report(watch.first, watch.followed);
+		wait_for_program(&watch);
+		if (all_well)
+			status = watch.launched ? watch.launched_status : 0;
+	}
+	targets_await_exit(0, NULL);
+	session_free(watch.first);
+	writer_free(watch.workshop.writer);
+	surveys_free(watch.workshop.surveys);
+	catalog_free(watch.workshop.catalog);
+	g_ptr_array_unref(watch.sessions);
+	g_ptr_array_unref(watch.followed);
+	g_hash_table_destroy(watch.followed_pids);
+	return status;
+}

@@ -1,0 +1,96 @@
+/* The model of one process's heaps, built from raw events. For the tracing thread alone. */
+#pragma once
+
+#include "heap/stack_tree.h"
+#include "probes/event.h"
+
+enum heap_kind { HEAP_MALLOC, HEAP_MMAP, HEAP_KINDS };
+
+/** Class 0 is up to 16 bytes, and each next one twice that. The last has no limit. */
+enum { SIZE_CLASSES = 32 };
+
+static inline unsigned size_class_of(uint64_t size_bytes)
+{
+	unsigned class = 60 - (unsigned)__builtin_clzll((size_bytes - (size_bytes != 0)) | 15);
+	return MIN(class, SIZE_CLASSES - 1);
+}
+
+/** How a site's stack ends. */
+enum stack_ending { STACK_WHOLE, STACK_TOO_DEEP, STACK_UNWINDING_FAILED, STACK_ENDINGS };
+
+enum site_counter {
+	SITE_CALLS,
+	SITE_BYTES,
+	SITE_LARGEST,
+	SITE_LIVE_BLOCKS,
+	SITE_LIVE_BYTES,
+	SITE_PEAK_BYTES,
+	SITE_BYTES_AT_PEAK,
+	SITE_TEMPORARY,
+	SITE_LIFETIME_MS, /* of all its freed blocks together */
+	SITE_OLDEST_MS,   /* when its oldest and newest live blocks were made */
+	SITE_NEWEST_MS,
+	SITE_COUNTERS,
+};
+
+/** A site as others see it. */
+struct site_view {
+	uint64_t counters[SITE_COUNTERS];
+	const uint64_t
+		*class_calls; /* SIZE_CLASSES of them; NULL if all its blocks are in the class of the largest */
+	uint32_t node;
+	uint8_t heap;
+};
+
+struct heap_totals {
+	uint64_t calls, bytes, largest, live_blocks, live_bytes, peak_bytes, peak_ms, temporary;
+	uint64_t calls_by_ending[STACK_ENDINGS];
+	uint64_t unseen_frees; /* blocks whose address was handed out again with no free in between */
+};
+
+enum thread_counter {
+	THREAD_CALLS,
+	THREAD_BYTES,
+	THREAD_FREES,
+	THREAD_LIVE_BLOCKS,
+	THREAD_LIVE_BYTES,
+	THREAD_COUNTERS
+};
+
+/** Of the malloc heap. Live blocks belong to the thread that made them. */
+struct thread_view {
+	uint64_t counters[THREAD_COUNTERS];
+	uint32_t tid; /* 0 for the sum of ended threads that are no longer listed */
+	bool ended;
+	char name[THREAD_NAME_BYTES];
+};
+
+struct heap;
+
+/** Borrows @catalog. */
+struct heap *heap_new(const struct catalog *catalog);
+/** The model for a forked child: the same blocks and counters, all of them changed, and no thread alive. */
+struct heap *heap_fork(const struct heap *heap);
+void heap_free(struct heap *heap);
+
+/** @now_ms never decreases. */
+void heap_apply(struct heap *heap, const struct raw_event *events, size_t count, uint64_t now_ms);
+/** The process has called exec: its blocks are gone and its threads have ended. */
+void heap_end_program(struct heap *heap, uint64_t now_ms);
+
+const struct heap_totals *heap_totals(const struct heap *heap, enum heap_kind kind);
+/** The most that the malloc heap has held since this was last called. */
+uint64_t heap_take_recent_peak(struct heap *heap);
+/** Events that named a location which does not exist. */
+uint64_t heap_damaged_events(const struct heap *heap);
+const struct stack_tree *heap_stacks(const struct heap *heap);
+
+/** Sites are numbered from 1, in order of appearance. */
+uint32_t heap_site_count(const struct heap *heap);
+struct site_view heap_site(const struct heap *heap, uint32_t id);
+/** The sites that have changed since this was last called, in the order in which they first did. */
+const uint32_t *heap_take_changed_sites(struct heap *heap, size_t *count);
+
+uint32_t heap_thread_count(const struct heap *heap);
+/** The thread numbered @index if it has changed since this was last called for it; else NULL. */
+struct thread_view *heap_take_changed_thread(struct heap *heap, uint32_t index);

@@ -1,0 +1,40 @@
+#include "heap/segment.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+enum { FIRST_BYTES = 16 << 10, HUGE_PAGE_BYTES = 2 << 20 };
+
+void segment_grow(struct segment *segment, size_t size_bytes)
+{
+	size_t new_bytes = MAX(segment->size_bytes, FIRST_BYTES);
+	while (new_bytes < size_bytes)
+		new_bytes *= 2;
+	// Small pages cost more to fault in than this would waste.
+	if (new_bytes >= HUGE_PAGE_BYTES / 4)
+		new_bytes = MAX(new_bytes, HUGE_PAGE_BYTES);
+	void *base = segment->base ? mremap(segment->base, segment->size_bytes, new_bytes, MREMAP_MAYMOVE)
+				   : mmap(NULL, new_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
+					  -1, 0);
+	if (base == MAP_FAILED)
+		g_error("out of memory for a table of %zu bytes", new_bytes);
+	if (new_bytes >= HUGE_PAGE_BYTES)
+		madvise(base, new_bytes, MADV_HUGEPAGE);
+	*segment = (struct segment){ base, new_bytes };
+}
+
+struct segment segment_copy(const struct segment *segment, size_t used_bytes)
+{
+	struct segment copy = { 0 };
+	segment_grow(&copy, used_bytes);
+	if (used_bytes)
+		memcpy(copy.base, segment->base, used_bytes);
+	return copy;
+}
+
+void segment_free(struct segment *segment)
+{
+	if (segment->base)
+		munmap(segment->base, segment->size_bytes);
+	*segment = (struct segment){ 0 };
+}

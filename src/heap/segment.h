@@ -1,0 +1,22 @@
+/* A growing array in a mapping of its own: it starts as zeros, grows without copying, and uses huge pages. */
+#pragma once
+
+#include <glib.h>
+#include <stddef.h>
+
+struct segment {
+	void *base;
+	size_t size_bytes;
+};
+
+/** May move @base. Aborts if there is no memory, as g_malloc() does. */
+void segment_grow(struct segment *segment, size_t size_bytes);
+struct segment segment_copy(const struct segment *segment, size_t used_bytes);
+void segment_free(struct segment *segment);
+
+static inline void *segment_reserve(struct segment *segment, size_t size_bytes)
+{
+	if (G_UNLIKELY(size_bytes > segment->size_bytes))
+		segment_grow(segment, size_bytes);
+	return segment->base;
+}

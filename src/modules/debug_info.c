@@ -1,0 +1,145 @@
+#include "modules/debug_info.h"
+
+#include <dwarf.h>
+
+enum { MAX_NESTING = 64 };
+
+struct span {
+	struct remote_range range;
+	Dwarf_Die die;
+};
+
+struct debug_info {
+	Dwarf_Addr bias;
+	GArray *units;         /* spans */
+	GHashTable *functions; /* of the units that have been asked about, to spans */
+};
+
+static void add_spans(GArray *spans, Dwarf_Die *die)
+{
+	Dwarf_Addr base = 0, start = 0, end = 0;
+	for (ptrdiff_t at = 0; (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;) {
+		// The linker leaves code that it has dropped at address 0 or 1.
+		struct span span = { { start, end }, *die };
+		if (start > 1 && start < end)
+			g_array_append_val(spans, span);
+	}
+}
+
+static int compare_spans(const void *left, const void *right)
+{
+	remote_addr a = ((const struct span *)left)->range.start, b = ((const struct span *)right)->range.start;
+	return (a > b) - (a < b);
+}
+
+static int compare_address(const void *key, const void *element)
+{
+	remote_addr address = *(const remote_addr *)key;
+	const struct span *span = element;
+	return address < span->range.start ? -1 : address >= span->range.end;
+}
+
+static struct span *find_span(const GArray *spans, remote_addr address)
+{
+	return spans->len ? bsearch(&address, spans->data, spans->len, sizeof(struct span), compare_address)
+			  : NULL;
+}
+
+struct debug_info *debug_info_new(struct image *image)
+{
+	struct debug_info *info = g_new0(struct debug_info, 1);
+	info->units = g_array_new(FALSE, FALSE, sizeof(struct span));
+	info->functions = g_hash_table_new_full(NULL, NULL, NULL, (GDestroyNotify)g_array_unref);
+	Dwarf *dwarf = dwfl_module_getdwarf(image_dwfl(image), &info->bias);
+	Dwarf_Die die;
+	for (Dwarf_CU *unit = NULL; dwarf && dwarf_get_units(dwarf, unit, &unit, NULL, NULL, &die, NULL) == 0;)
+		if (die.addr)
+			add_spans(info->units, &die);
+	g_array_sort(info->units, compare_spans);
+	return info;
+}
+
+void debug_info_free(struct debug_info *info)
+{
+	if (!info)
+		return;
+	g_array_unref(info->units);
+	g_hash_table_destroy(info->functions);
+	g_free(info);
+}
+
+static bool can_hold_functions(int tag)
+{
+	return tag == DW_TAG_namespace || tag == DW_TAG_module || tag == DW_TAG_class_type ||
+	       tag == DW_TAG_structure_type || tag == DW_TAG_union_type || tag == DW_TAG_enumeration_type ||
+	       tag == DW_TAG_subprogram || tag == DW_TAG_lexical_block;
+}
+
+static GArray *index_functions(Dwarf_Die *unit)
+{
+	GArray *spans = g_array_new(FALSE, FALSE, sizeof(struct span));
+	Dwarf_Die path[MAX_NESTING];
+	size_t depth = dwarf_child(unit, &path[0]) == 0;
+	while (depth > 0) {
+		Dwarf_Die *die = &path[depth - 1];
+		int tag = dwarf_tag(die);
+		if (tag == DW_TAG_subprogram)
+			add_spans(spans, die);
+		if (can_hold_functions(tag) && depth < MAX_NESTING && dwarf_child(die, &path[depth]) == 0) {
+			depth++;
+			continue;
+		}
+		while (depth > 0 && dwarf_siblingof(&path[depth - 1], &path[depth - 1]) != 0)
+			depth--;
+	}
+	g_array_sort(spans, compare_spans);
+	return spans;
+}
+
+static GArray *functions_of(struct debug_info *info, Dwarf_Die *unit)
+{
+	GArray *spans = g_hash_table_lookup(info->functions, unit->cu);
+	if (!spans) {
+		// With -gsplit-dwarf, the functions are in another file.
+		Dwarf_Die split = { 0 };
+		uint8_t type = 0;
+		dwarf_cu_info(unit->cu, NULL, &type, NULL, &split, NULL, NULL, NULL);
+		spans = index_functions(type == DW_UT_skeleton && split.addr ? &split : unit);
+		g_hash_table_insert(info->functions, unit->cu, spans);
+	}
+	return spans;
+}
+
+static void descend(Dwarf_Die scope, remote_addr address, struct code_place *place)
+{
+	place->scopes[place->scope_count++] = scope;
+	Dwarf_Die child;
+	bool more = dwarf_child(&scope, &child) == 0;
+	while (more && place->scope_count < MAX_INLINE_DEPTH) {
+		int tag = dwarf_tag(&child);
+		if ((tag != DW_TAG_inlined_subroutine && tag != DW_TAG_lexical_block) ||
+		    dwarf_haspc(&child, address) != 1) {
+			more = dwarf_siblingof(&child, &child) == 0;
+			continue;
+		}
+		if (tag == DW_TAG_inlined_subroutine)
+			place->scopes[place->scope_count++] = child;
+		scope = child;
+		more = dwarf_child(&scope, &child) == 0;
+	}
+}
+
+bool debug_info_find(struct debug_info *info, remote_addr address, struct code_place *place)
+{
+	address -= info->bias;
+	struct span *unit = find_span(info->units, address);
+	if (!unit)
+		return false;
+	place->unit = unit->die;
+	place->line = dwarf_getsrc_die(&place->unit, address);
+	place->scope_count = 0;
+	const struct span *function = find_span(functions_of(info, &place->unit), address);
+	if (function)
+		descend(function->die, address, place);
+	return true;
+}

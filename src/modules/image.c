@@ -1,0 +1,244 @@
+#include "modules/image.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <zlib.h>
+
+struct image {
+	const struct module *module;
+	bool may_download;
+	int fd; /* libdw's */
+	Dwfl *dwfl;
+	Dwfl_Module *dwfl_module;
+	const uint8_t *file;
+	size_t file_bytes;
+	GArray *segments;
+	GArray *functions;
+	bool functions_sorted;
+};
+
+static bool has_checksum(int fd, GElf_Word checksum)
+{
+	g_autoptr(GMappedFile) file = g_mapped_file_new_from_fd(fd, FALSE, NULL);
+	return file && crc32_z(0, (const Bytef *)g_mapped_file_get_contents(file),
+			       g_mapped_file_get_length(file)) == checksum;
+}
+
+static int open_if_it_matches(const struct module *module, int root_fd, const char *path, GElf_Word checksum)
+{
+	g_auto(descriptor) fd = proc_open_in_root(root_fd, path);
+	if (fd < 0)
+		return -1;
+	g_autofree char *build_id = module_read_build_id(fd);
+	bool matches =
+		module->build_id ? g_strcmp0(build_id, module->build_id) == 0 : has_checksum(fd, checksum);
+	return matches ? g_steal_fd(&fd) : -1;
+}
+
+/** The places where gdb would look, first in the target's root and then in ours. */
+static int open_debug_file(const struct module *module, const char *link, GElf_Word checksum, char **found)
+{
+	g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
+	if (module->build_id)
+		g_ptr_array_add(paths, g_strdup_printf("/usr/lib/debug/.build-id/%.2s/%s.debug",
+						       module->build_id, module->build_id + 2));
+	if (link) {
+		g_autofree char *folder = g_path_get_dirname(module->path);
+		g_ptr_array_add(paths, g_build_filename(folder, link, NULL));
+		g_ptr_array_add(paths, g_build_filename(folder, ".debug", link, NULL));
+		g_ptr_array_add(paths, g_build_filename("/usr/lib/debug", folder, link, NULL));
+	}
+	g_auto(descriptor) own_root_fd = open("/", O_PATH | O_CLOEXEC);
+	const int roots[] = { module->root_fd, own_root_fd };
+	for (size_t root = 0; root < G_N_ELEMENTS(roots); root++) {
+		for (guint i = 0; i < paths->len; i++) {
+			// A link may name the stripped file itself.
+			if (strcmp(paths->pdata[i], module->path) == 0)
+				continue;
+			int fd = open_if_it_matches(module, roots[root], paths->pdata[i], checksum);
+			if (fd >= 0) {
+				*found = strdup(paths->pdata[i]);
+				return fd;
+			}
+		}
+	}
+	return -1;
+}
+
+static int find_debuginfo(Dwfl_Module *dwfl_module, void **user_data, const char *name, Dwarf_Addr base,
+			  const char *file_name, const char *link, GElf_Word checksum, char **found)
+{
+	const struct image *image = *user_data;
+	const struct module *module = image->module;
+	// libdwfl comes here a second time for the file that dwz shares, which libdw can find by itself.
+	Dwarf_Addr dwarf_bias = 0;
+	dwfl_module_info(dwfl_module, NULL, NULL, NULL, &dwarf_bias, NULL, NULL, NULL);
+	int fd = -1;
+	if (dwarf_bias == (Dwarf_Addr)-1) {
+		if (module->debug_file) {
+			*found = strdup(module->debug_file->path);
+			return open(module->debug_file->path, O_RDONLY | O_CLOEXEC);
+		}
+		fd = open_debug_file(module, link, checksum, found);
+	}
+	const char *servers = getenv("DEBUGINFOD_URLS");
+	if (fd < 0 && image->may_download && servers && *servers)
+		fd = dwfl_standard_find_debuginfo(dwfl_module, user_data, name, base, file_name, link, checksum,
+						  found);
+	return fd;
+}
+
+static void read_segments(struct image *image, Elf *elf)
+{
+	size_t count = 0;
+	elf_getphdrnum(elf, &count);
+	for (size_t i = 0; i < count; i++) {
+		GElf_Phdr segment;
+		if (gelf_getphdr(elf, (int)i, &segment) && segment.p_type == PT_LOAD &&
+		    segment.p_offset <= image->file_bytes &&
+		    segment.p_filesz <= image->file_bytes - segment.p_offset)
+			g_array_append_val(image->segments, segment);
+	}
+}
+
+struct image *image_open(const struct module *module, bool may_download)
+{
+	static const Dwfl_Callbacks callbacks = { .find_debuginfo = find_debuginfo };
+	struct image *image = g_new0(struct image, 1);
+	image->module = module;
+	image->may_download = may_download;
+	image->segments = g_array_new(FALSE, FALSE, sizeof(GElf_Phdr));
+	image->dwfl = dwfl_begin(&callbacks);
+	g_auto(descriptor) fd = fcntl(module->fd, F_DUPFD_CLOEXEC, 0);
+	if (image->dwfl && module_file_is_intact(module, fd))
+		image->dwfl_module = dwfl_report_elf(image->dwfl, module->path, module->path, fd, 0, true);
+	if (!image->dwfl_module) {
+		image_free(image);
+		return NULL;
+	}
+	image->fd = g_steal_fd(&fd);
+	dwfl_report_end(image->dwfl, NULL, NULL);
+	void **user_data = NULL;
+	dwfl_module_info(image->dwfl_module, &user_data, NULL, NULL, NULL, NULL, NULL, NULL);
+	*user_data = image;
+	Dwarf_Addr bias = 0;
+	Elf *elf = dwfl_module_getelf(image->dwfl_module, &bias);
+	image->file = (const uint8_t *)elf_rawfile(elf, &image->file_bytes);
+	read_segments(image, elf);
+	return image;
+}
+
+void image_free(struct image *image)
+{
+	if (!image)
+		return;
+	dwfl_end(image->dwfl);
+	g_array_unref(image->segments);
+	if (image->functions)
+		g_array_unref(image->functions);
+	g_free(image);
+}
+
+bool image_is_stale(const struct image *image)
+{
+	return !module_file_is_intact(image->module, image->fd);
+}
+
+Dwfl_Module *image_dwfl(const struct image *image)
+{
+	return image->dwfl_module;
+}
+
+const GElf_Phdr *image_segments(const struct image *image, size_t *count)
+{
+	*count = image->segments->len;
+	return (const void *)image->segments->data;
+}
+
+struct arch_code image_code_around(const struct image *image, struct remote_range range, size_t margin_bytes)
+{
+	for (guint i = 0; i < image->segments->len; i++) {
+		const GElf_Phdr *segment = &g_array_index(image->segments, GElf_Phdr, i);
+		uint64_t offset = range.start - segment->p_vaddr;
+		if (offset >= segment->p_filesz || !(segment->p_flags & PF_X))
+			continue;
+		uint64_t before = MIN(offset, margin_bytes);
+		uint64_t after = MIN(segment->p_filesz - offset, range.end - range.start + margin_bytes);
+		return (struct arch_code){ image->file + segment->p_offset + offset - before,
+					   range.start - before, before + after };
+	}
+	return (struct arch_code){ image->file, range.start, 0 };
+}
+
+struct arch_code image_code(const struct image *image, struct remote_range range)
+{
+	return image_code_around(image, range, 0);
+}
+
+const struct symbol *image_functions(struct image *image, size_t *count)
+{
+	if (!image->functions) {
+		image->functions = g_array_new(FALSE, FALSE, sizeof(struct symbol));
+		int total = dwfl_module_getsymtab(image->dwfl_module);
+		for (int i = 1; i < total; i++) {
+			GElf_Sym entry;
+			GElf_Addr address = 0;
+			const char *name = dwfl_module_getsym_info(image->dwfl_module, i, &entry, &address,
+								   NULL, NULL, NULL);
+			if (!name || GELF_ST_TYPE(entry.st_info) != STT_FUNC || entry.st_shndx == SHN_UNDEF ||
+			    address + entry.st_size <= address)
+				continue;
+			struct symbol symbol = { { address, address + entry.st_size },
+						 name,
+						 GELF_ST_BIND(entry.st_info) == STB_LOCAL };
+			g_array_append_val(image->functions, symbol);
+		}
+	}
+	*count = image->functions->len;
+	return (const void *)image->functions->data;
+}
+
+/** Of several names for one address, the one that its callers would have written comes last. */
+static int compare_symbols(const void *left, const void *right)
+{
+	const struct symbol *a = left, *b = right;
+	if (a->range.start != b->range.start)
+		return a->range.start < b->range.start ? -1 : 1;
+	if (a->local != b->local)
+		return b->local - a->local;
+	size_t a_hidden = strspn(a->name, "_"), b_hidden = strspn(b->name, "_");
+	if (a_hidden != b_hidden)
+		return a_hidden < b_hidden ? 1 : -1;
+	return strcmp(b->name, a->name);
+}
+
+const struct symbol *image_function_at(struct image *image, remote_addr address)
+{
+	size_t count = 0;
+	image_functions(image, &count);
+	if (!image->functions_sorted)
+		g_array_sort(image->functions, compare_symbols);
+	image->functions_sorted = true;
+	const struct symbol *functions = image_functions(image, &count);
+	size_t above = 0;
+	for (size_t end = count; above < end;) {
+		size_t middle = above + (end - above) / 2;
+		if (functions[middle].range.start <= address)
+			above = middle + 1;
+		else
+			end = middle;
+	}
+	// Hand-written code can have a short function inside a long one.
+	enum { LOOK_BACK = 8 };
+	for (size_t i = above; i-- > 0 && above - i <= LOOK_BACK;)
+		if (range_contains(functions[i].range, address))
+			return &functions[i];
+	return NULL;
+}
+
+bool symbol_is(const struct symbol *symbol, const char *name)
+{
+	size_t length = strlen(name);
+	return strncmp(symbol->name, name, length) == 0 &&
+	       (!symbol->name[length] || symbol->name[length] == '@');
+}

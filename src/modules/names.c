@@ -1,0 +1,177 @@
+#include "modules/names.h"
+
+#include "modules/debug_info.h"
+#include "modules/perf_map.h"
+
+#include <dwarf.h>
+#include <libiberty/demangle.h>
+#include <string.h>
+
+struct source {
+	struct image *image;
+	struct debug_info *debug_info;
+	struct perf_map *perf_map;
+	unsigned checked_in_round;
+};
+
+struct symbolizer {
+	GHashTable *sources; /* by module */
+	GStringChunk *strings;
+	unsigned round;
+};
+
+static void source_close(struct source *source)
+{
+	g_clear_pointer(&source->debug_info, debug_info_free);
+	g_clear_pointer(&source->image, image_free);
+}
+
+static void source_free(void *data)
+{
+	struct source *source = data;
+	source_close(source);
+	perf_map_free(source->perf_map);
+	g_free(source);
+}
+
+struct symbolizer *symbolizer_new(void)
+{
+	struct symbolizer *symbolizer = g_new(struct symbolizer, 1);
+	*symbolizer = (struct symbolizer){ g_hash_table_new_full(NULL, NULL, NULL, source_free),
+					   g_string_chunk_new(1 << 16), 1 };
+	return symbolizer;
+}
+
+void symbolizer_free(struct symbolizer *symbolizer)
+{
+	if (!symbolizer)
+		return;
+	g_hash_table_destroy(symbolizer->sources);
+	g_string_chunk_free(symbolizer->strings);
+	g_free(symbolizer);
+}
+
+void symbolizer_refresh(struct symbolizer *symbolizer)
+{
+	symbolizer->round++;
+}
+
+static struct source *source_of(struct symbolizer *symbolizer, const struct module *module)
+{
+	struct source *source = g_hash_table_lookup(symbolizer->sources, module);
+	if (!source) {
+		source = g_new0(struct source, 1);
+		source->perf_map = module->path ? NULL : perf_map_new();
+		g_hash_table_insert(symbolizer->sources, (void *)module, source);
+	}
+	if (source->perf_map) {
+		if (source->checked_in_round != symbolizer->round)
+			perf_map_update(source->perf_map, module);
+		source->checked_in_round = symbolizer->round;
+		return source;
+	}
+	if (source->image && image_is_stale(source->image))
+		source_close(source);
+	if (!source->image && (source->image = image_open(module, true)))
+		source->debug_info = debug_info_new(source->image);
+	return source;
+}
+
+static const char *keep(struct symbolizer *symbolizer, const char *text)
+{
+	return text ? g_string_chunk_insert_const(symbolizer->strings, text) : NULL;
+}
+
+/** A symbol as its author wrote it: no version, none of the marks that compilers put on copies, and demangled.
+ */
+static const char *readable_name(struct symbolizer *symbolizer, const char *symbol)
+{
+	static const char *const tails[] = { "@",         ".cold",       ".part.", ".isra.",  ".constprop.",
+					     ".lto_priv", ".localalias", ".llvm.", ".__uniq." };
+	if (!symbol || !*symbol)
+		return NULL;
+	g_autofree char *name = g_strdup(symbol);
+	for (size_t i = 0; i < G_N_ELEMENTS(tails); i++) {
+		// Rust's older mangling writes "::" as "..".
+		char *tail = g_strrstr(name + 1, tails[i]);
+		while (tail && tail > name + 1 && *tail == '@' && tail[-1] == '@')
+			tail--;
+		if (tail && tail[-1] != '.')
+			*tail = '\0';
+	}
+	g_autofree char *demangled = cplus_demangle(name, DMGL_AUTO | DMGL_PARAMS | DMGL_ANSI);
+	return keep(symbolizer, demangled ? demangled : name);
+}
+
+static const char *string_attribute(Dwarf_Die *die, unsigned name)
+{
+	Dwarf_Attribute attribute;
+	return dwarf_formstring(dwarf_attr_integrate(die, name, &attribute));
+}
+
+static Dwarf_Word number_attribute(Dwarf_Die *die, unsigned name, Dwarf_Word otherwise)
+{
+	Dwarf_Attribute attribute;
+	Dwarf_Word value = 0;
+	return dwarf_formudata(dwarf_attr(die, name, &attribute), &value) == 0 ? value : otherwise;
+}
+
+static const char *function_name(struct symbolizer *symbolizer, Dwarf_Die *die)
+{
+	// In C, a linkage name is an internal alias such as __GI_strdup.
+	const char *linkage = string_attribute(die, DW_AT_linkage_name);
+	if (!linkage)
+		linkage = string_attribute(die, DW_AT_MIPS_linkage_name);
+	if (linkage && (g_str_has_prefix(linkage, "_Z") || g_str_has_prefix(linkage, "_R")))
+		return readable_name(symbolizer, linkage);
+	return keep(symbolizer, string_attribute(die, DW_AT_name));
+}
+
+static const char *file_path(struct symbolizer *symbolizer, Dwarf_Die *unit, const char *file)
+{
+	const char *folder = string_attribute(unit, DW_AT_comp_dir);
+	if (!file || file[0] == '/' || !folder || folder[0] != '/')
+		return keep(symbolizer, file);
+	g_autofree char *path = g_build_filename(folder, file, NULL);
+	return keep(symbolizer, path);
+}
+
+/** Appends the inlined calls, and leaves in @frame the place in the function that holds them. */
+static void add_inlined(struct symbolizer *symbolizer, struct code_place *place, struct source_frame *frame,
+			GArray *frames)
+{
+	int line = 0;
+	if (place->line && dwarf_lineno(place->line, &line) == 0) {
+		frame->file = file_path(symbolizer, &place->unit, dwarf_linesrc(place->line, NULL, NULL));
+		frame->line = (uint32_t)MAX(line, 0);
+	}
+	Dwarf_Files *files = NULL;
+	dwarf_getsrcfiles(&place->unit, &files, NULL);
+	for (size_t i = place->scope_count; i-- > 1;) {
+		Dwarf_Die *call = &place->scopes[i];
+		frame->function = function_name(symbolizer, call);
+		g_array_append_val(frames, *frame);
+		const char *file =
+			dwarf_filesrc(files, number_attribute(call, DW_AT_call_file, SIZE_MAX), NULL, NULL);
+		frame->file = file_path(symbolizer, &place->unit, file);
+		frame->line = (uint32_t)number_attribute(call, DW_AT_call_line, 0);
+	}
+	frame->function = place->scope_count ? function_name(symbolizer, &place->scopes[0]) : NULL;
+}
+
+void symbolizer_lookup(struct symbolizer *symbolizer, const struct location *location, GArray *frames)
+{
+	struct source *source = source_of(symbolizer, location->module);
+	struct source_frame frame = { 0 };
+	if (source->perf_map) {
+		frame.function = keep(symbolizer, perf_map_find(source->perf_map, location->address));
+	} else if (source->image) {
+		struct code_place place;
+		if (debug_info_find(source->debug_info, location->address, &place))
+			add_inlined(symbolizer, &place, &frame, frames);
+		const struct symbol *symbol = image_function_at(source->image, location->address);
+		if (symbol)
+			frame.function = readable_name(symbolizer, symbol->name);
+	}
+	g_array_append_val(frames, frame);
+}

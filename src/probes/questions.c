@@ -1,0 +1,174 @@
+#include "probes/questions.h"
+
+#include "probes/stream.h"
+#include "target/seccomp.h"
+
+#include <linux/futex.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+/** How far above its outermost frame a stack's own end can be: thread-local data, or arguments and environment.
+ */
+enum { MAX_STACK_CAP_BYTES = 4 << 20 };
+
+static bool check_policy(const struct seccomp_policy *policy, GError **error)
+{
+	static const struct {
+		const char *name;
+		struct arch_syscall call;
+	} needed[] = {
+		{ "futex", { SYS_futex, { 0, FUTEX_WAIT } } },
+		{ "futex", { SYS_futex, { 0, FUTEX_WAKE, 1 } } },
+		{ "gettid", { SYS_gettid, { 0 } } },
+	};
+	for (size_t i = 0; i < G_N_ELEMENTS(needed); i++) {
+		if (!seccomp_policy_check(policy, &needed[i].call, needed[i].name, 0, error)) {
+			g_prefix_error(error,
+				       "jump probes cannot run (--probes=break makes no system calls): ");
+			return false;
+		}
+	}
+	return true;
+}
+
+bool recorder_check_threads(const struct target *target, GError **error)
+{
+	g_autofree char *status = proc_read(target_tid(target), "status", NULL);
+	if (g_str_has_prefix(proc_field(status, "x86_Thread_features"), "shstk"))
+		return fail(error, ERROR_FAILED, "process %d has a shadow stack, which probes would trip",
+			    target_pid(target));
+	g_autoptr(GArray) tids = target_stopped_threads(target);
+	for (guint i = 0; i < tids->len; i++) {
+		g_autoptr(seccomp_policy) policy = seccomp_policy_read(g_array_index(tids, pid_t, i));
+		if (!check_policy(policy, error))
+			return false;
+	}
+	return true;
+}
+
+/** A thread is about to put itself under seccomp. @mode counts as prctl() does. */
+static bool check_new_filter(const struct target *target, uint64_t mode, remote_addr program_at, GError **error)
+{
+	if (mode == SECCOMP_MODE_STRICT)
+		return fail(error, ERROR_FAILED,
+			    "jump probes cannot run in seccomp's strict mode; use --probes=break");
+	struct sock_fprog program;
+	g_autofree struct sock_filter *steps = g_new(struct sock_filter, BPF_MAXINSNS);
+	// What cannot be read, the kernel will refuse.
+	if (mode != SECCOMP_MODE_FILTER || !target_read(target, program_at, &program, sizeof program, NULL) ||
+	    program.len == 0 || program.len > BPF_MAXINSNS ||
+	    !target_read(target, (uintptr_t)program.filter, steps, program.len * sizeof *steps, NULL))
+		return true;
+	g_autoptr(seccomp_policy) policy = seccomp_policy_new(target_pid(target));
+	seccomp_policy_add(policy, steps, program.len);
+	return check_policy(policy, error);
+}
+
+static bool answer_probe(struct probes *probes, const struct recorder_ask *ask, GError **error)
+{
+	const struct probe_spec *spec =
+		ask->probe < probes->table->len ? probe_by_id(probes, ask->probe)->spec : NULL;
+	if (spec == &seccomp_prctl_spec)
+		return check_new_filter(probes->target, ask->args[1], ask->args[2], error);
+	if (spec == &seccomp_syscall_spec)
+		return check_new_filter(probes->target, (uint32_t)ask->args[1] + SECCOMP_MODE_STRICT,
+					ask->args[3], error);
+	bool ok = spec != &loader_spec || probes_follow_loader(probes, error);
+	if (ok)
+		target_resume(probes->target);
+	return ok;
+}
+
+/** The end of the stack that the thread was born with, if @walked lies in that; else 0. */
+static remote_addr own_stack_end(const struct probes *probes, struct remote_range walked,
+				 remote_addr thread_pointer)
+{
+	const struct maps *list = space_maps(probes->space);
+	remote_addr first_stack_end = 0;
+	for (size_t i = list->count; i-- > 0 && !first_stack_end;)
+		if (strcmp(list->rows[i].path, "[stack]") == 0)
+			first_stack_end = list->rows[i].range.end;
+	// A stack that pthread_create() has made lies just below the thread's control block.
+	const remote_addr ends[] = { first_stack_end, thread_pointer };
+	for (size_t i = 0; i < G_N_ELEMENTS(ends); i++)
+		if (ends[i] >= walked.end && ends[i] - walked.end < MAX_STACK_CAP_BYTES &&
+		    target_can_read(probes->target, (struct remote_range){ walked.start, ends[i] }))
+			return ends[i];
+	return 0;
+}
+
+static void answer_stack(struct probes *probes, struct recorder_slot *slot, const struct recorder_ask *ask)
+{
+	struct recorder_answer *answer = &slot->answer;
+	const struct unwound_stack *stack = unwinder_walk(
+		probes->unwinder, &(struct unwind_start){ .caller_sp = ask->sp, .kept = ask->kept });
+	answer->nested = stack->nested;
+	answer->count = stack->count;
+	memcpy(answer->locations, stack->locations, stack->count * sizeof *stack->locations);
+	answer->own_stack = (struct remote_range){ 0 };
+	if (range_contains(slot->own.stack, ask->sp))
+		return;
+	struct remote_range walked = { align_down(ask->sp - 8, ARCH_PAGE_BYTES), stack->top };
+	remote_addr end = own_stack_end(probes, walked, ask->thread_pointer);
+	if (end)
+		answer->own_stack = (struct remote_range){ walked.start, end };
+	else if (walked.end - walked.start < (uint64_t)ARCH_PAGE_BYTES << STACK_PAGE_COUNT_BITS &&
+		 target_can_read(probes->target, walked))
+		channel_allow_stack(probes->channel, walked);
+}
+
+static bool answer(struct probes *probes, struct recorder_slot *slot, GError **error)
+{
+	uint32_t number = slot->asked;
+	const struct recorder_ask ask = slot->ask;
+	if (ask.question == QUESTION_STACK)
+		answer_stack(probes, slot, &ask);
+	else if (!answer_probe(probes, &ask, error))
+		return false;
+	slot->answered = number;
+	channel_signal(slot);
+	return true;
+}
+
+static bool add_slots(struct probes *probes, GError **error)
+{
+	struct recorder_shared *shared = channel_shared(probes->channel);
+	shared->wants_slots = 0;
+	if (stream_has_retired_slots(probes->stream))
+		return true;
+	for (uint32_t index = channel_slot_count(probes->channel); index-- > 0;)
+		if (shared->seats[index].key == KEY_FREE)
+			return true;
+	g_autoptr(GError) failure = NULL;
+	struct injection *injection = NULL;
+	if (target_stop(probes->target, &failure))
+		injection = injection_begin(probes->target, space_scratch(probes->space), &failure);
+	if (injection) {
+		bool ok = channel_grow(probes->channel, probes->target, injection, probes->changes, &failure);
+		injection_end(injection, ok ? &failure : NULL);
+	}
+	target_resume(probes->target);
+	// The threads that wait will ask again.
+	if (!failure || error_is(failure, ERROR_TARGET_BUSY))
+		return true;
+	g_propagate_prefixed_error(error, g_steal_pointer(&failure), "making room for more threads: ");
+	return false;
+}
+
+bool questions_answer(struct probes *probes, GError **error)
+{
+	if (!probes->channel)
+		return true;
+	struct recorder_shared *shared = channel_shared(probes->channel);
+	channel_beat(probes->channel);
+	uint32_t count = channel_slot_count(probes->channel);
+	for (uint32_t first = 0; first < count; first += 64) {
+		_Atomic uint64_t *word = &shared->asking[first / 64];
+		for (uint64_t bits = *word ? atomic_exchange(word, 0) : 0; bits; bits &= bits - 1) {
+			uint32_t index = first + (uint32_t)__builtin_ctzll(bits);
+			if (index < count && !answer(probes, channel_slot(probes->channel, index).slot, error))
+				return false;
+		}
+	}
+	return !shared->wants_slots || add_slots(probes, error);
+}

@@ -1,0 +1,95 @@
+/* What is to be probed in each module: what the allocators ask for, and what the probes need for themselves. */
+#include "probes/engine.h"
+
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+const struct probe_spec loader_spec = { .arg_count = 1, .at_entry = true, .synchronous = true };
+const struct probe_spec seccomp_prctl_spec = {
+	.arg_count = 3, .at_entry = true, .synchronous = true, .optional = true, .only_arg0 = PR_SET_SECCOMP
+};
+const struct probe_spec seccomp_syscall_spec = {
+	.arg_count = 4, .at_entry = true, .synchronous = true, .optional = true, .only_arg0 = SYS_seccomp
+};
+
+static const struct own_probe {
+	const char *symbol;
+	const struct probe_spec *spec;
+	bool in_loader;
+} own_probes[] = {
+	{ "_dl_debug_state", &loader_spec, true },
+	{ "prctl", &seccomp_prctl_spec, false },
+	{ "syscall", &seccomp_syscall_spec, false },
+};
+
+struct surveys {
+	struct catalog *catalog;
+	survey_function *survey;
+	GHashTable *by_module;
+};
+
+static void request_clear(void *request)
+{
+	g_free(((struct probe_request *)request)->symbol);
+}
+
+static void survey_free(void *data)
+{
+	struct survey *survey = data;
+	g_array_unref(survey->requests);
+	g_array_unref(survey->plumbing);
+	g_free(survey);
+}
+
+struct surveys *surveys_new(struct catalog *catalog, survey_function *survey)
+{
+	struct surveys *surveys = g_new(struct surveys, 1);
+	*surveys = (struct surveys){ catalog, survey, g_hash_table_new_full(NULL, NULL, NULL, survey_free) };
+	return surveys;
+}
+
+void surveys_free(struct surveys *surveys)
+{
+	if (!surveys)
+		return;
+	g_hash_table_destroy(surveys->by_module);
+	g_free(surveys);
+}
+
+struct catalog *surveys_catalog(const struct surveys *surveys)
+{
+	return surveys->catalog;
+}
+
+static void add_own_probes(const struct loaded_module *module, struct survey *survey)
+{
+	// The loader is the program when it is run by name, and a static program has its own.
+	bool may_load = module->is_interpreter || module->is_program;
+	size_t count = 0;
+	const struct symbol *functions = image_functions(module->image, &count);
+	for (const struct own_probe *own = own_probes; own < own_probes + G_N_ELEMENTS(own_probes); own++) {
+		for (size_t i = 0; (own->in_loader ? may_load : survey->is_libc) && i < count; i++) {
+			if (symbol_is(&functions[i], own->symbol)) {
+				struct probe_request request = { own->spec, g_strdup(own->symbol),
+								 functions[i].range };
+				g_array_append_val(survey->requests, request);
+				break;
+			}
+		}
+	}
+}
+
+const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module)
+{
+	struct survey *survey = g_hash_table_lookup(surveys->by_module, module->module);
+	if (survey)
+		return survey;
+	survey = g_new0(struct survey, 1);
+	survey->requests = g_array_new(FALSE, FALSE, sizeof(struct probe_request));
+	g_array_set_clear_func(survey->requests, request_clear);
+	survey->plumbing = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
+	surveys->survey(module, survey);
+	add_own_probes(module, survey);
+	g_hash_table_insert(surveys->by_module, (void *)module->module, survey);
+	return survey;
+}

@@ -1,0 +1,52 @@
+/* Walks a thread's stack from outside, and compiles what it learns into rules for the recorder. */
+#pragma once
+
+#include "modules/cfi.h"
+#include "probes/event.h"
+
+struct unwinder;
+
+struct unwinder_client {
+	const struct survey *(*survey_of)(void *data, const struct loaded_module *module);
+	/** Gets the rule for each new return address, and RULE_ASK for each that is forgotten. May be NULL. */
+	void (*rule_changed)(void *data, remote_addr pc, union recorder_rule rule);
+	void *data;
+};
+
+/** A probed call that has not returned, where the stack does not show it. */
+struct open_call {
+	remote_addr caller_sp;
+	remote_addr return_address;
+	remote_addr on_stack;                /* what stands in its place */
+	const struct loaded_module *thrower; /* the module of a function that may throw; else NULL */
+};
+
+struct unwind_start {
+	remote_addr caller_sp;
+	remote_addr return_address; /* 0 to read it from the stack */
+	struct arch_kept_regs kept;
+	const struct open_call *open_calls;
+	size_t open_call_count;
+};
+
+struct unwound_stack {
+	bool nested; /* the call is part of another probed one */
+	uint32_t count;
+	remote_addr top;                             /* how far the walk went up the stack on which it began */
+	uint32_t locations[RECORDER_STACK_CAPACITY]; /* innermost first */
+};
+
+struct unwinder *unwinder_new(struct target *target, struct space *space, struct catalog *catalog,
+			      const struct unwinder_client *client);
+void unwinder_free(struct unwinder *unwinder);
+
+/** Frames in @code are memspy's own and are left out of stacks. */
+void unwinder_add_own_code(struct unwinder *unwinder, struct remote_range code);
+/** Probed functions return to @pc, in a frame like @frame. @thrower is as in `struct open_call`. */
+void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc,
+			       const struct arch_borrowed_frame *frame, const struct loaded_module *thrower);
+/** The code in @range has changed. */
+void unwinder_forget(struct unwinder *unwinder, struct remote_range range);
+
+/** The thread must not be running. The result is good until the next walk. */
+const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struct unwind_start *start);

@@ -1,0 +1,152 @@
+/* The recorder's two entry points: each puts one event into the calling thread's ring. */
+#include "recorder/recorder.h"
+#include "recorder/walk.h"
+
+#include <asm/unistd.h>
+
+enum { PREFETCH_AHEAD_BYTES = 512 };
+
+/** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
+static inline struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
+{
+	uint64_t key = recorder_key(unlikely(peek(shared->keyed_by_tid))
+					    ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
+					    : arch_thread_pointer());
+	const struct recorder_seat *seat = &shared->seats[peek(shared->hints[recorder_hint_index(key)])];
+	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
+	if (unlikely(peek(seat->key) != key || slot->own.busy_at))
+		slot = slot_find(shared, key, (uint64_t)call);
+	if (likely(slot)) {
+		slot->own.busy_at = (uint64_t)call;
+		atomic_signal_fence(memory_order_seq_cst);
+		if (likely(slot->own.position < slot->own.room_until) || slot_make_room(shared, slot))
+			return slot;
+		slot->own.busy_at = 0;
+	}
+	shared->lost_events++;
+	return NULL;
+}
+
+static inline void slot_release(struct recorder_slot *slot)
+{
+	atomic_signal_fence(memory_order_seq_cst);
+	slot->own.busy_at = 0;
+}
+
+static inline uint64_t *event_start(struct recorder_slot *slot)
+{
+	return (uint64_t *)(slot->ring + (slot->own.position & slot->ring_mask));
+}
+
+/** Writes the stamp and the arguments behind the header's place, and returns the next word. */
+static inline uint64_t *event_fill(struct recorder_shared *shared, uint64_t *start, union recorder_event *event,
+				   union recorder_tag tag, const uint64_t *args)
+{
+	uint64_t *word = start + 1;
+	arch_prefetch_for_write((const uint8_t *)start + PREFETCH_AHEAD_BYTES);
+	uint32_t stamps = peek(shared->stamps);
+	if (stamps != STAMPS_NONE) {
+		event->stamped = true;
+		*word++ = likely(stamps == STAMPS_CLOCK) ? arch_stamp() : ++shared->counter;
+	}
+	word[0] = args[0];
+	for (uint32_t i = 1; i < tag.arg_count; i++)
+		word[i] = args[i];
+	return word + tag.arg_count;
+}
+
+static inline void event_publish(struct recorder_slot *slot, uint64_t *start, union recorder_event event,
+				 const uint64_t *end)
+{
+	*start = event.word;
+	slot->own.position += (uint64_t)(end - start) * sizeof *start;
+	publish(slot->head, slot->own.position);
+}
+
+void recorder_enter(uint32_t tag_word, const uint64_t *args)
+{
+	union recorder_tag tag = { tag_word };
+	if ((tag.needed_arg && !args[tag.needed_arg - 1]) ||
+	    unlikely(tag.only_arg0 && (uint32_t)args[0] != tag.only_arg0))
+		return;
+	struct recorder_shared *shared = recorder_if_on();
+	struct recorder_slot *slot = shared ? slot_acquire(shared, args) : NULL;
+	if (unlikely(!slot))
+		return;
+	if (unlikely(tag.synchronous)) {
+		slot->ask.question = QUESTION_PROBE;
+		slot->ask.probe = tag.probe;
+		for (uint32_t i = 0; i < tag.arg_count; i++)
+			slot->ask.args[i] = args[i];
+		if (!slot_ask(shared, slot))
+			shared->lost_events++;
+	} else {
+		union recorder_event event = { .probe = tag.probe };
+		uint64_t *start = event_start(slot);
+		const uint64_t *end = event_fill(shared, start, &event, tag, args);
+		event_publish(slot, start, event, end);
+	}
+	slot_release(slot);
+}
+
+/** Has memspy walk the stack from outside. Returns the number of locations, or -1 if there is no event. */
+__attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *shared,
+						       struct recorder_slot *slot,
+						       const struct arch_return_state *state,
+						       remote_addr caller_sp, uint32_t *locations)
+{
+	slot->ask.question = QUESTION_STACK;
+	slot->ask.sp = caller_sp;
+	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
+	slot->ask.kept = state->kept;
+	if (!slot_ask(shared, slot)) {
+		shared->lost_events++;
+		return -1;
+	}
+	const struct recorder_answer *answer = &slot->answer;
+	slot->own.depth = 0;
+	if (answer->own_stack.end)
+		slot->own.stack = answer->own_stack;
+	for (uint32_t i = 0; i < answer->count; i++)
+		locations[i] = answer->locations[i];
+	return answer->nested ? -1 : (int)answer->count;
+}
+
+void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
+{
+	union recorder_tag tag = { tag_word };
+	struct recorder_shared *shared = recorder_if_on();
+	struct recorder_slot *slot = shared ? slot_acquire(shared, state) : NULL;
+	if (unlikely(!slot))
+		return;
+	uint32_t epoch = peek(shared->epoch);
+	if (unlikely(slot->own.epoch != epoch)) {
+		slot->own.epoch = epoch;
+		slot->own.depth = 0;
+	}
+
+	union recorder_event event = { .probe = tag.probe, .returned = true };
+	uint64_t *start = event_start(slot);
+	uint64_t *word = event_fill(shared, start, &event, tag, state->call.args);
+	*word++ = state->result;
+	if (unlikely(tag.pointee_arg))
+		*word++ = (uint32_t)state->result ? 0 : word_at(state->call.args[tag.pointee_arg - 1]);
+
+	uint32_t *locations = (uint32_t *)word;
+	struct walk walk = { .sp = caller_sp, .fp_at = (remote_addr)&state->kept.fp };
+	enum walk_end end =
+		walk_begin(&walk, shared, slot) ? walk_outward(&walk, shared, slot, locations) : WALK_ASK;
+	int fresh = -1;
+	if (likely(end == WALK_DONE)) {
+		walk_remember(&walk, slot);
+		event.kept = (uint16_t)walk.valid;
+		fresh = (int)walk.fresh;
+	} else if (end == WALK_ASK) {
+		fresh = stack_from_memspy(shared, slot, state, caller_sp, locations);
+	}
+	if (likely(fresh >= 0)) {
+		event.fresh = (uint16_t)fresh;
+		event_publish(slot, start, event, word + (fresh + 1) / 2);
+	}
+	slot_release(slot);
+}

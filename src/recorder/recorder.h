@@ -1,0 +1,45 @@
+/*
+ * The only code of memspy that runs in the target. It uses no libc, TLS or vector register, and it must come
+ * out of every wait by itself, because memspy may be killed at any instruction.
+ */
+#pragma once
+
+#include "recorder/shared.h"
+
+#include <linux/futex.h>
+
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define peek(variable) atomic_load_explicit(&(variable), memory_order_acquire)
+#define publish(variable, value) atomic_store_explicit(&(variable), value, memory_order_release)
+
+#pragma GCC visibility push(hidden)
+
+/** Alone in a private page that a fork wipes, so that a child finds the recorder off. */
+extern struct recorder_shared *volatile recorder_gate;
+
+/** NULL when calls are only to be passed on. */
+static inline struct recorder_shared *recorder_if_on(void)
+{
+	struct recorder_shared *shared = recorder_gate;
+	return likely(shared && (peek(shared->owner) & FUTEX_TID_MASK)) ? shared : NULL;
+}
+
+static inline size_t recorder_hint_index(uint64_t key)
+{
+	return (key * 0x9e3779b97f4a7c15) >> (64 - RECORDER_HINT_BITS);
+}
+
+/* Each of these may wait for memspy, and fails if it has gone or stalled. */
+
+/** Finds or takes a slot for the thread with @key that no interrupted call is using. */
+struct recorder_slot *slot_find(struct recorder_shared *shared, uint64_t key, uint64_t call_at);
+/** Makes sure that the ring has room for the largest event. */
+bool slot_make_room(struct recorder_shared *shared, struct recorder_slot *slot);
+/** Puts `slot->ask` to memspy. */
+bool slot_ask(struct recorder_shared *shared, struct recorder_slot *slot);
+
+void recorder_enter(uint32_t tag_word, const uint64_t *args);
+void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, remote_addr caller_sp);
+
+#pragma GCC visibility pop

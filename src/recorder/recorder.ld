@@ -1,0 +1,16 @@
+/* The recorder's flat image: struct recorder_entries, code, and the gate at RECORDER_CODE_BYTES. */
+ENTRY(recorder_enter)
+SECTIONS
+{
+	. = 0;
+	.text : {
+		LONG(recorder_enter)
+		LONG(recorder_leave)
+		*(.text .text.* .rodata .rodata.*)
+	}
+	.state : { *(.data .data.* .bss .bss.* .got .got.*) }
+	ASSERT(SIZEOF(.state) == 0, "the recorder's image is mapped read-only")
+	ASSERT(. <= 0x4000, "the recorder has outgrown RECORDER_CODE_BYTES")
+	.gate 0x4000 (NOLOAD) : { recorder_gate = .; . += 8; }
+	/DISCARD/ : { *(.eh_frame .note.* .comment) }
+}

@@ -1,0 +1,232 @@
+/*
+ * The memory that the recorder, inside the target, shares with memspy. The target can write all of it, so
+ * memspy checks whatever it reads here. docs/architecture.md explains the protocol.
+ */
+#pragma once
+
+#include "arch/address.h"
+#include "arch/x86_64/inside.h"
+
+#include <stdatomic.h>
+
+#define RECORDER_LINE _Alignas(128)
+
+enum {
+	RECORDER_MAX_FRAMES = 4096,
+	RECORDER_MAX_ANCHORS = 1024,
+	RECORDER_MAX_SLOTS = 32768,
+	RECORDER_HINT_BITS = 15,
+	RECORDER_STACK_PAGE_BITS = 16,
+	RECORDER_MIN_RULE_BITS = 10,
+	RECORDER_MAX_RULE_BITS = 19,
+	RECORDER_WAIT_MS = 5,
+	RECORDER_STALL_MS = 2000,
+};
+
+/** The recorder's image, in this order: code that starts with its entry points' offsets, then the gate's page.
+ */
+enum { RECORDER_CODE_BYTES = 4 * ARCH_PAGE_BYTES };
+
+struct recorder_entries {
+	uint32_t enter;
+	uint32_t leave;
+};
+
+/* Probes */
+
+enum { RECORDER_MAX_PROBES = 1 << 12 };
+
+/** What a stub tells the recorder about its probe. */
+union recorder_tag {
+	uint32_t word;
+	struct {
+		uint32_t probe : 12;
+		uint32_t only_arg0 : 10; /* if not 0, other calls are not reported */
+		uint32_t arg_count : 3;
+		uint32_t needed_arg : 3;  /* 1 + the argument that must not be 0 for the entry to be reported */
+		uint32_t pointee_arg : 3; /* 1 + the argument to read through when the function returns int 0 */
+		uint32_t synchronous : 1; /* the thread waits at the entry until memspy has looked */
+	};
+};
+
+/* Unwind rules */
+
+/** Stand-ins for the outermost frame of a stack that is not whole. Real locations follow them. */
+enum { LOCATION_NONE, LOCATION_TOO_DEEP, LOCATION_UNWINDING_FAILED, LOCATION_FIRST, LOCATION_LIMIT = 1 << 24 };
+
+enum rule_kind {
+	RULE_FROM_SP,   /* CFA = sp + offset */
+	RULE_FROM_FP,   /* CFA = fp + offset */
+	RULE_GUESS,     /* the same, in code of which nothing is known */
+	RULE_REALIGNED, /* CFA = *(fp - offset), and the caller's fp is at fp */
+	RULE_OUTERMOST,
+	RULE_STUB,          /* inside another probed call */
+	RULE_THROWING_STUB, /* inside an operator new, which may have called a new_handler */
+	RULE_ASK,           /* only memspy can get past this frame */
+};
+
+union recorder_rule {
+	uint64_t word;
+	struct {
+		uint64_t location : 24;
+		uint64_t fp_words : 8; /* the caller's fp is saved this far below the CFA; 0 if it is not */
+		uint64_t kind : 3;
+		uint64_t plumbing : 1; /* no stack starts with this frame: it is the allocator's or an
+					  operator's */
+		uint64_t offset : 28;
+	};
+};
+
+/** Entries never move and never change their pc, so a reader needs no lock. */
+struct recorder_rule_entry {
+	_Atomic uint64_t pc;
+	_Atomic uint64_t rule;
+};
+
+static inline uint64_t recorder_rule_home(remote_addr pc, uint64_t mask)
+{
+	return pc & mask;
+}
+
+/** A page of some coroutine's or signal handler's stack, and how many pages from it on memspy has walked. */
+enum { STACK_PAGE_COUNT_BITS = 20 };
+
+static inline size_t recorder_stack_page_index(remote_addr address)
+{
+	return (address / ARCH_PAGE_BYTES * 0x9e3779b97f4a7c15) >> (64 - RECORDER_STACK_PAGE_BITS);
+}
+
+/* Events */
+
+/**
+ * An event is this word; a stamp if @stamped; the arguments; and, if @returned, the result, the pointee if the
+ * probe has one, and @fresh 32-bit locations, innermost first, padded to a word. Its stack is the outermost
+ * @kept frames of the ring's previous stack, then those.
+ */
+union recorder_event {
+	uint64_t word;
+	struct {
+		uint16_t probe;
+		uint8_t returned;
+		uint8_t stamped;
+		uint16_t kept;
+		uint16_t fresh;
+	};
+};
+
+/** One more than the deepest stack, for the stand-in that says it was cut. */
+enum { RECORDER_STACK_CAPACITY = RECORDER_MAX_FRAMES + 1 };
+enum { RECORDER_MAX_EVENT_BYTES = (4 + ARCH_MAX_ARGS + RECORDER_STACK_CAPACITY / 2 + 1) * 8 };
+
+/* Slots */
+
+enum recorder_question { QUESTION_STACK, QUESTION_PROBE };
+
+struct recorder_ask {
+	uint32_t question;
+	uint32_t probe;
+	uint64_t args[ARCH_MAX_ARGS];
+	remote_addr sp; /* of the caller; its return address is just below */
+	remote_addr thread_pointer;
+	struct arch_kept_regs kept;
+};
+
+struct recorder_answer {
+	struct remote_range own_stack; /* readable for as long as the thread lives; empty if not known */
+	uint32_t nested;
+	uint32_t count;
+	uint32_t locations[RECORDER_STACK_CAPACITY];
+};
+
+/** A frame of the last stack: its return address, and the stack pointer just above that. */
+struct recorder_frame {
+	remote_addr sp;
+	remote_addr pc;
+};
+
+/** A word, other than a return address, on which the last stack depends from frame @depth outward. */
+struct recorder_anchor {
+	remote_addr at;
+	uint64_t value;
+	uint64_t depth;
+};
+
+/** One thread's state. A signal handler that interrupts the recorder takes a second one. */
+struct recorder_slot {
+	/* The recorder's own. memspy zeroes this part to hand the slot to another thread. */
+	struct recorder_own {
+		uint64_t busy_at;
+		uint64_t position;
+		uint64_t room_until;
+		struct remote_range stack;
+		uint32_t epoch;
+		uint32_t depth;
+		uint32_t anchor_count;
+	} own;
+	uint64_t ring_mask;
+	uint32_t index;
+
+	RECORDER_LINE _Atomic uint64_t head;
+	_Atomic int32_t tid; /* in the target's PID namespace */
+
+	RECORDER_LINE _Atomic uint64_t tail;
+
+	RECORDER_LINE _Atomic uint32_t asked;
+	_Atomic uint32_t answered;
+	_Atomic uint32_t signal; /* futex: memspy raises it after an answer or after making room */
+	_Atomic uint32_t waiting;
+	struct recorder_ask ask;
+	struct recorder_answer answer;
+
+	RECORDER_LINE struct recorder_frame frames[RECORDER_MAX_FRAMES + 8]; /* outermost at 1 */
+	struct recorder_frame fresh_frames[RECORDER_MAX_FRAMES];
+	struct recorder_anchor anchors[RECORDER_MAX_ANCHORS];
+	struct recorder_anchor fresh_anchors[RECORDER_MAX_ANCHORS];
+
+	/* An event that starts near the end runs on, into RECORDER_MAX_EVENT_BYTES behind the ring. */
+	RECORDER_LINE uint8_t ring[];
+};
+
+/* The whole */
+
+enum { KEY_FREE = 0, KEY_RETIRED = 2 };
+
+/** A key is odd, so that a thread pointer of 0 has one. */
+static inline uint64_t recorder_key(uint64_t identity)
+{
+	return identity << 1 | 1;
+}
+
+enum recorder_stamps { STAMPS_NONE, STAMPS_CLOCK, STAMPS_COUNTER };
+
+struct recorder_shared {
+	/* Read at every call, and seldom written. */
+	_Atomic uint32_t owner;      /* robust futex: memspy's thread id until it dies or leaves */
+	_Atomic uint32_t epoch;      /* rises when remembered stacks may be wrong */
+	_Atomic uint32_t rule_count; /* a power of two; the table in use starts at that index of @rules */
+	_Atomic uint32_t stamps;     /* STAMPS_NONE while there is only one ring */
+	_Atomic uint32_t keyed_by_tid;
+	uint32_t stamps_with_threads;
+	uint32_t spins;
+
+	RECORDER_LINE _Atomic uint32_t doorbell; /* futex */
+	_Atomic uint32_t sleeping;
+	_Atomic uint32_t wants_slots;
+
+	RECORDER_LINE _Atomic uint32_t heartbeat;
+	_Atomic uint32_t stalled_at;
+	_Atomic uint32_t slot_count; /* futex */
+	_Atomic uint32_t slots_used; /* none at or above this index has ever been taken */
+	_Atomic uint64_t lost_events;
+
+	RECORDER_LINE _Atomic uint64_t counter;
+
+	RECORDER_LINE _Atomic uint64_t asking[RECORDER_MAX_SLOTS / 64];
+	struct recorder_seat {
+		_Atomic uint64_t key;
+		remote_addr slot;
+	} seats[RECORDER_MAX_SLOTS];
+	_Atomic uint16_t hints[1 << RECORDER_HINT_BITS];
+	_Atomic uint64_t stack_pages[1 << RECORDER_STACK_PAGE_BITS];
+	struct recorder_rule_entry rules[2 << RECORDER_MAX_RULE_BITS];
+};

@@ -1,0 +1,275 @@
+/* Decodes a snapshot's changes. A recording is untrusted: every length and index is checked. */
+#include "snapshot/snapshot.h"
+
+#include "snapshot/format.h"
+
+const char *const heap_names[HEAP_KINDS] = { "malloc", "mmap" };
+
+enum { MAX_FRAMES_AT_LOCATION = 256 };
+
+struct snapshot *snapshot_new(void)
+{
+	struct snapshot *self = g_new(struct snapshot, 1);
+	*self = (struct snapshot){
+		.frames = g_array_new(FALSE, TRUE, sizeof(struct snapshot_frame)),
+		.locations = g_array_new(FALSE, TRUE, sizeof(struct snapshot_location)),
+		.nodes = g_array_new(FALSE, TRUE, sizeof(struct snapshot_node)),
+		.sites = g_array_new(FALSE, TRUE, sizeof(struct snapshot_site)),
+		.histograms = g_array_new(FALSE, TRUE, sizeof(uint64_t[SIZE_CLASSES])),
+		.threads = g_array_new(FALSE, TRUE, sizeof(struct thread_view)),
+		.timeline = g_array_new(FALSE, TRUE, sizeof(struct sample)),
+		.strings = g_string_chunk_new(1 << 16),
+	};
+	g_array_set_size(self->locations, LOCATION_FIRST);
+	g_array_set_size(self->nodes, 1);
+	g_array_set_size(self->histograms, 1);
+	return self;
+}
+
+void snapshot_free(struct snapshot *self)
+{
+	if (!self)
+		return;
+	json_decref(self->facts);
+	GArray *tables[] = { self->frames,     self->locations, self->nodes,   self->sites,
+			     self->histograms, self->threads,   self->timeline };
+	for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)
+		g_array_unref(tables[i]);
+	g_string_chunk_free(self->strings);
+	g_free(self);
+}
+
+/** Once @bad, it gives only zeros. */
+struct cursor {
+	const uint8_t *at, *end;
+	bool bad;
+};
+
+static uint64_t spoil(struct cursor *in)
+{
+	in->bad = true;
+	in->at = in->end;
+	return 0;
+}
+
+static inline uint64_t get_number(struct cursor *in)
+{
+	uint64_t value = 0;
+	for (unsigned shift = 0; in->at < in->end && shift < 64; shift += 7) {
+		uint8_t byte = *in->at++;
+		value |= (uint64_t)(byte & 0x7f) << shift;
+		if (byte < 0x80)
+			return value;
+	}
+	return spoil(in);
+}
+
+static inline uint32_t get_below(struct cursor *in, uint32_t limit)
+{
+	uint64_t value = get_number(in);
+	return (uint32_t)(value < limit ? value : spoil(in));
+}
+
+static struct cursor get_bytes(struct cursor *in)
+{
+	uint64_t size_bytes = get_number(in);
+	if (size_bytes > (size_t)(in->end - in->at))
+		size_bytes = spoil(in);
+	in->at += size_bytes;
+	return (struct cursor){ in->at - size_bytes, in->at, false };
+}
+
+static const char *get_text(struct snapshot *self, struct cursor *in)
+{
+	struct cursor bytes = get_bytes(in);
+	g_autofree char *text = g_strndup((const char *)bytes.at, (size_t)(bytes.end - bytes.at));
+	return text && *text ? g_string_chunk_insert_const(self->strings, text) : NULL;
+}
+
+static void read_facts(struct snapshot *self, struct cursor *in)
+{
+	json_decref(self->facts);
+	self->facts = json_loadb((const char *)in->at, (size_t)(in->end - in->at), 0, NULL);
+	in->at = in->end;
+	in->bad = !json_is_object(self->facts);
+	for (size_t kind = 0; kind < HEAP_KINDS; kind++) {
+		uint64_t peak_bytes = facts_number(
+			json_object_get(facts_get(self->facts, "heaps"), heap_names[kind]), "peak_bytes");
+		if (peak_bytes != self->peak_bytes[kind])
+			self->peaked_in[kind] = (uint32_t)self->applied;
+		self->peak_bytes[kind] = peak_bytes;
+	}
+}
+
+static void read_location(struct snapshot *self, struct cursor *in)
+{
+	uint32_t id = get_below(in, LOCATION_LIMIT);
+	struct snapshot_frame frame = { .module = get_text(self, in) };
+	frame.offset = get_number(in);
+	struct snapshot_location location = { self->frames->len, get_below(in, MAX_FRAMES_AT_LOCATION) };
+	if (id < LOCATION_FIRST || location.frame_count == 0)
+		spoil(in);
+	for (uint32_t i = 0; !in->bad && i < location.frame_count; i++) {
+		frame.function = get_text(self, in);
+		frame.file = get_text(self, in);
+		frame.line = get_below(in, UINT32_MAX);
+		frame.inlined = i + 1 < location.frame_count;
+		g_array_append_val(self->frames, frame);
+	}
+	if (in->bad)
+		return;
+	g_array_set_size(self->locations, MAX(self->locations->len, id + 1));
+	*SNAPSHOT_ROW(self, locations, snapshot_location, id) = location;
+}
+
+static void read_node(struct snapshot *self, struct cursor *in)
+{
+	uint32_t id = self->nodes->len;
+	uint32_t parent = id - 1 - get_below(in, id);
+	struct snapshot_node node = *SNAPSHOT_ROW(self, nodes, snapshot_node, parent);
+	node.parent = parent;
+	node.location = get_below(in, self->locations->len);
+	if (node.location < LOCATION_FIRST)
+		node.ending = node.location == LOCATION_TOO_DEEP ? STACK_TOO_DEEP : STACK_UNWINDING_FAILED;
+	else if (SNAPSHOT_ROW(self, locations, snapshot_location, node.location)->frame_count == 0)
+		spoil(in);
+	if (node.depth++ == RECORDER_STACK_CAPACITY)
+		spoil(in);
+	g_array_append_val(self->nodes, node);
+}
+
+static void read_site(struct snapshot *self, struct cursor *in)
+{
+	uint32_t index = get_below(in, self->sites->len + 1);
+	if (index == self->sites->len)
+		g_array_set_size(self->sites, index + 1);
+	struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, index);
+	if (site->changed_in == 0 && self->applied > 0)
+		site->first_live_bytes = site->counters[SITE_LIVE_BYTES];
+	site->changed_in = (uint32_t)self->applied;
+	site->heap = (uint8_t)get_below(in, HEAP_KINDS);
+	site->node = get_below(in, self->nodes->len);
+	for (size_t i = 0; i < SITE_COUNTERS; i++)
+		site->counters[i] = get_number(in);
+	uint64_t classes = get_number(in);
+	if (classes && !site->histogram) {
+		site->histogram = self->histograms->len;
+		g_array_set_size(self->histograms, site->histogram + 1);
+	}
+	uint64_t *calls = (uint64_t *)self->histograms->data + (size_t)site->histogram * SIZE_CLASSES;
+	for (size_t class = 0; classes && class < SIZE_CLASSES; class ++)
+		calls[class] = classes >> class & 1 ? get_number(in) : 0;
+}
+
+static void read_thread(struct snapshot *self, struct cursor *in)
+{
+	// Row 0, the sum of ended threads, appears only when it is needed.
+	uint32_t index = get_below(in, MAX(self->threads->len, 1) + 1);
+	g_array_set_size(self->threads, MAX(self->threads->len, index + 1));
+	struct thread_view *thread = SNAPSHOT_ROW(self, threads, thread_view, index);
+	thread->tid = get_below(in, UINT32_MAX);
+	thread->ended = get_below(in, 2);
+	const char *name = get_text(self, in);
+	g_strlcpy(thread->name, name ? name : "", sizeof thread->name);
+	for (size_t i = 0; i < THREAD_COUNTERS; i++)
+		thread->counters[i] = get_number(in);
+}
+
+static void read_sample(struct snapshot *self, struct cursor *in)
+{
+	struct sample sample;
+	for (size_t i = 0; i < SAMPLE_FIELDS; i++)
+		sample.fields[i] = get_number(in);
+	g_array_append_val(self->timeline, sample);
+}
+
+static const struct {
+	const char *name;
+	void (*read_row)(struct snapshot *self, struct cursor *in);
+} sections[] = {
+	[SECTION_FACTS] = { "facts", read_facts },      [SECTION_LOCATIONS] = { "locations", read_location },
+	[SECTION_NODES] = { "stacks", read_node },      [SECTION_SITES] = { "sites", read_site },
+	[SECTION_THREADS] = { "threads", read_thread }, [SECTION_TIMELINE] = { "timeline", read_sample },
+};
+
+bool snapshot_apply(struct snapshot *self, const uint8_t *payload, size_t size_bytes, GError **error)
+{
+	struct cursor in = { payload, payload + size_bytes, false };
+	g_clear_pointer(&self->facts, json_decref);
+	while (in.at < in.end) {
+		uint32_t section = get_below(&in, G_N_ELEMENTS(sections));
+		struct cursor body = get_bytes(&in);
+		if (in.bad || !sections[section].name)
+			return fail(error, ERROR_FAILED, "its sections are malformed");
+		while (body.at < body.end)
+			sections[section].read_row(self, &body);
+		if (body.bad)
+			return fail(error, ERROR_FAILED, "its %s are malformed", sections[section].name);
+	}
+	self->index = self->applied++;
+	return self->facts || fail(error, ERROR_FAILED, "its facts are missing");
+}
+
+void snapshot_settle(struct snapshot *self)
+{
+	// A site that has not changed since the heap last peaked, or since the first snapshot, held then what
+	// it holds now.
+	for (guint i = 0; i < self->sites->len; i++) {
+		struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, i);
+		if (site->changed_in < self->peaked_in[site->heap])
+			site->counters[SITE_BYTES_AT_PEAK] = site->counters[SITE_LIVE_BYTES];
+		if (site->changed_in == 0 && self->index > 0)
+			site->first_live_bytes = site->counters[SITE_LIVE_BYTES];
+	}
+}
+
+void snapshot_stack(const struct snapshot *self, const struct snapshot_site *site, GArray *frames)
+{
+	guint count = 0;
+	for (uint32_t id = site->node; id != STACK_ROOT;) {
+		const struct snapshot_node *node = SNAPSHOT_ROW(self, nodes, snapshot_node, id);
+		struct snapshot_location location =
+			*SNAPSHOT_ROW(self, locations, snapshot_location, node->location);
+		if (count + location.frame_count > frames->len)
+			g_array_set_size(frames, count + location.frame_count + node->depth);
+		for (uint32_t i = 0; i < location.frame_count; i++)
+			g_array_index(frames, uint32_t, count++) = location.first_frame + i;
+		id = node->parent;
+	}
+	g_array_set_size(frames, count);
+}
+
+void snapshot_class_calls(const struct snapshot *self, const struct snapshot_site *site,
+			  uint64_t calls[SIZE_CLASSES])
+{
+	memcpy(calls, (const uint64_t *)self->histograms->data + (size_t)site->histogram * SIZE_CLASSES,
+	       sizeof(uint64_t[SIZE_CLASSES]));
+	if (!site->histogram)
+		calls[size_class_of(site->counters[SITE_LARGEST])] = site->counters[SITE_CALLS];
+}
+
+json_t *facts_get(const json_t *facts, const char *path)
+{
+	for (const char *dot; (dot = strchr(path, '.')); path = dot + 1)
+		facts = json_object_getn(facts, path, (size_t)(dot - path));
+	json_t *value = json_object_get(facts, path);
+	return json_is_null(value) ? NULL : value;
+}
+
+uint64_t facts_number(const json_t *facts, const char *path)
+{
+	return (uint64_t)json_integer_value(facts_get(facts, path));
+}
+
+json_t *json_text(const char *text)
+{
+	if (!text)
+		return json_null();
+	g_autofree char *valid = g_utf8_make_valid(text, -1);
+	return json_string(valid);
+}
+
+json_t *json_count(uint64_t value)
+{
+	return json_integer((json_int_t)MIN(value, INT64_MAX));
+}

@@ -1,0 +1,65 @@
+#include "target/launch.h"
+
+#include "target/thread.h"
+
+#include <errno.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+bool launch_prepare(char *const *argv, struct launch *launch, GError **error)
+{
+	int ends[2];
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+		return fail_with_errno(error, "cannot start %s", argv[0]);
+	g_auto(descriptor) ours = ends[0];
+	g_auto(descriptor) theirs = ends[1];
+	pid_t pid = fork();
+	if (pid < 0)
+		return fail_with_errno(error, "cannot start %s", argv[0]);
+	if (pid == 0) {
+		close(ours);
+		char go = 0;
+		if (read(theirs, &go, 1) == 1) {
+			execvp(argv[0], argv);
+			int cause = errno;
+			send(theirs, &cause, sizeof cause, MSG_NOSIGNAL);
+		}
+		_exit(EXIT_FAILURE);
+	}
+	*launch = (struct launch){ pid, g_steal_fd(&ours), argv[0] };
+	return true;
+}
+
+void launch_cancel(struct launch *launch)
+{
+	close(launch->socket);
+	waitpid(launch->pid, NULL, 0);
+}
+
+struct target *launch_start(struct launch *launch, GError **error)
+{
+	struct target *target = target_seize(launch->pid, error);
+	if (!target) {
+		launch_cancel(launch);
+		return NULL;
+	}
+	g_auto(descriptor) socket = launch->socket;
+	g_auto(child_signal_guard) guard = child_signal_block();
+	send(socket, "", 1, MSG_NOSIGNAL);
+	struct report report;
+	while (target->state == TARGET_ALIVE)
+		if (report_peek(launch->pid, G_MAXINT64, &report))
+			report_answer(&report);
+	if (target->state == TARGET_EXECUTED)
+		return target;
+
+	int cause = 0;
+	if (recv(socket, &cause, sizeof cause, MSG_DONTWAIT) == sizeof cause)
+		g_set_error(error, MEMSPY_ERROR, cause == ENOENT ? ERROR_NOT_FOUND : ERROR_NOT_EXECUTABLE,
+			    "cannot run %s: %s", launch->program, g_strerror(cause));
+	else
+		g_set_error(error, MEMSPY_ERROR, ERROR_NOT_EXECUTABLE,
+			    "%s was killed as it started (status %d)", launch->program, target->exit_status);
+	target_free(target);
+	return NULL;
+}

@@ -1,0 +1,61 @@
+/* What /proc says about a process or a thread. None of it needs ptrace. */
+#pragma once
+
+#include "arch/address.h"
+#include "target/error.h"
+
+#include <sys/types.h>
+#include <unistd.h>
+
+/** A descriptor that closes with its scope: `g_auto(descriptor) fd = open(...)`. */
+typedef int descriptor;
+G_DEFINE_AUTO_CLEANUP_FREE_FUNC(descriptor, close, -1)
+
+enum { THREAD_NAME_BYTES = 16 };
+
+int proc_open(pid_t tid, const char *name, int flags);
+/** The whole of /proc/@tid/@name, or NULL. @size_bytes may be NULL. */
+char *proc_read(pid_t tid, const char *name, size_t *size_bytes);
+/** The text after "@field:" and its blanks in the text of a status file, or "". */
+const char *proc_field(const char *status, const char *field);
+/** One decimal field of a thread's status, or -1. */
+long proc_status_number(pid_t tid, const char *field);
+/** A thread's id as it sees it itself, in the innermost PID namespace; -1 if it is gone. */
+pid_t proc_inner_id(pid_t tid);
+/** Leaves @name as it is if the thread is gone. */
+void proc_thread_name(pid_t tid, char name[THREAD_NAME_BYTES]);
+/** The ids of a process's threads, as `pid_t`s. Empty if it is gone. */
+GArray *proc_threads(pid_t pid);
+/** Whether the thread has ended, reaped or not. */
+bool proc_has_ended(pid_t tid);
+/** A thread of @pid that still has its memory; @pid itself if there is none. */
+pid_t proc_living_thread(pid_t pid);
+char **proc_command(pid_t tid);
+/** A value from the auxiliary vector, or 0. */
+uint64_t proc_auxiliary(pid_t tid, uint64_t type);
+/** Opens @path as the process with the root directory @root_fd would find it. Only a regular file is opened. */
+int proc_open_in_root(int root_fd, const char *path);
+
+struct mapping {
+	struct remote_range range;
+	uint64_t offset;
+	uint64_t inode;
+	dev_t device;
+	bool readable, writable, executable;
+	const char *path; /* "" for anonymous memory; without " (deleted)" */
+	bool deleted;
+};
+
+struct maps {
+	struct mapping *rows; /* by address */
+	size_t count;
+	char *text;
+};
+
+/** Takes @text, which is in the form of /proc/PID/maps. Lines that are not are left out. */
+struct maps *maps_parse(char *text);
+struct maps *maps_read(pid_t tid, GError **error);
+const struct mapping *maps_find(const struct maps *maps, remote_addr address);
+void maps_free(struct maps *maps);
+typedef struct maps maps;
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(maps, maps_free)

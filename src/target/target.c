@@ -1,0 +1,469 @@
+/* Taking hold of a process, stopping it, and letting it go. */
+#include "target/thread.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <string.h>
+#include <sys/ptrace.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+
+enum { STOP_LIMIT_MS = 250, SEIZE_PATIENCE_US = 20000, WAIT_SLICE_US = 1000, DETACH_TRIES = 8 };
+
+// Never PTRACE_O_EXITKILL: the target must outlive memspy.
+static const long trace_options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK |
+				  PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC | PTRACE_O_TRACEEXIT;
+
+/** Of all targets, since waitid() does not tell them apart. */
+static GHashTable *all_threads;
+static GHashTable *left_behind;
+
+bool thread_was_left_behind(pid_t tid)
+{
+	return left_behind && g_hash_table_remove(left_behind, GINT_TO_POINTER(tid));
+}
+
+struct thread *thread_find(pid_t tid)
+{
+	return all_threads ? g_hash_table_lookup(all_threads, GINT_TO_POINTER(tid)) : NULL;
+}
+
+struct thread *thread_add(struct target *target, pid_t tid)
+{
+	if (!all_threads)
+		all_threads = g_hash_table_new(NULL, NULL);
+	struct thread *thread = g_new0(struct thread, 1);
+	thread->target = target;
+	thread->tid = tid;
+	g_hash_table_insert(all_threads, GINT_TO_POINTER(tid), thread);
+	g_hash_table_insert(target->threads, GINT_TO_POINTER(tid), thread);
+	return thread;
+}
+
+static void thread_free(void *data)
+{
+	struct thread *thread = data;
+	g_hash_table_remove(all_threads, GINT_TO_POINTER(thread->tid));
+	g_free(thread);
+}
+
+void thread_remove(struct thread *thread)
+{
+	g_hash_table_remove(thread->target->threads, GINT_TO_POINTER(thread->tid));
+}
+
+struct target *target_new(pid_t pid)
+{
+	struct target *target = g_new0(struct target, 1);
+	target->pid = target->living_tid = pid;
+	target->exit_status = target->memory_fd = target->pagemap_fd = -1;
+	target->threads = g_hash_table_new_full(NULL, NULL, NULL, thread_free);
+	return target;
+}
+
+static bool explain_refusal(pid_t pid, pid_t tid, GError **error)
+{
+	int cause = errno;
+	long tracer = proc_status_number(tid, "TracerPid");
+	if (tracer > 0) {
+		char name[THREAD_NAME_BYTES] = "?";
+		proc_thread_name((pid_t)tracer, name);
+		return fail(error, ERROR_FAILED, "process %d is already traced by %s (%ld); detach that first",
+			    pid, name, tracer);
+	}
+	long owner = proc_status_number(tid, "Uid");
+	if (geteuid() != 0 && owner >= 0 && (uid_t)owner != getuid())
+		return fail(error, ERROR_FAILED,
+			    "process %d belongs to another user (uid %ld); run memspy as that user or as root",
+			    pid, owner);
+	g_autofree char *path = g_strdup_printf("/proc/%d/mem", tid);
+	struct stat status;
+	if (stat(path, &status) == 0 && status.st_uid != geteuid() && geteuid() != 0)
+		return fail(error, ERROR_FAILED,
+			    "process %d is not dumpable (it changed its credentials, or said so); run memspy "
+			    "as root",
+			    pid);
+	g_autofree char *scope = NULL;
+	if (g_file_get_contents("/proc/sys/kernel/yama/ptrace_scope", &scope, NULL, NULL) && scope[0] != '0' &&
+	    (geteuid() != 0 || scope[0] == '3'))
+		return fail(error, ERROR_FAILED,
+			    "Yama forbids attaching to process %d (kernel.yama.ptrace_scope is %c)%s", pid,
+			    scope[0], scope[0] == '3' ? "" : "; run memspy as root");
+	return fail(error, ERROR_FAILED,
+		    "cannot attach to process %d: %s (CAP_SYS_PTRACE is missing, or a security policy forbids "
+		    "ptrace)",
+		    pid, g_strerror(cause));
+}
+
+static bool check_program(pid_t pid, pid_t tid, GError **error)
+{
+	g_auto(descriptor) fd = proc_open(tid, "exe", O_RDONLY);
+	if (fd < 0 && errno == ENOENT)
+		return fail(error, ERROR_TARGET_CHANGED,
+			    "process %d runs no program: it is a kernel thread, or is ending", pid);
+	// A program may be executable and not readable; ptrace then has the last word.
+	Elf64_Ehdr header;
+	if (fd < 0 || read(fd, &header, sizeof header) != sizeof header)
+		return true;
+	if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != ARCH_ELF_MACHINE)
+		return fail(error, ERROR_FAILED,
+			    "process %d is a %s program; memspy reads only 64-bit " ARCH_NAME " ones", pid,
+			    header.e_ident[EI_CLASS] == ELFCLASS64 ? "foreign" : "32-bit");
+	return true;
+}
+
+bool target_check(pid_t pid, GError **error)
+{
+	long process = proc_status_number(pid, "Tgid");
+	if (process < 0)
+		return fail(error, ERROR_FAILED, "there is no process %d", pid);
+	if (process != pid)
+		return fail(error, ERROR_FAILED, "%d is a thread of process %ld; name the process", pid,
+			    process);
+	if (pid == getpid())
+		return fail(error, ERROR_FAILED, "process %d is memspy itself", pid);
+	pid_t tid = proc_living_thread(pid);
+	if (proc_has_ended(tid))
+		return fail(error, ERROR_FAILED,
+			    "process %d has ended, and only waits for its parent to reap it", pid);
+	return check_program(pid, tid, error);
+}
+
+static sigjmp_buf seize_timeout;
+static volatile sig_atomic_t seizing;
+
+static void abandon_seize(int signal)
+{
+	if (seizing)
+		siglongjmp(seize_timeout, signal);
+}
+
+/**
+ * PTRACE_SEIZE waits for an exec in progress, which waits for us to reap the threads that we have seized, and
+ * the kernel restarts it after any signal handler. Only a jump out of the handler breaks that circle.
+ */
+static int seize_with_timeout(pid_t tid)
+{
+	if (sigsetjmp(seize_timeout, false) != 0) {
+		seizing = false;
+		return EAGAIN;
+	}
+	seizing = true;
+	int result = ptrace(PTRACE_SEIZE, tid, 0, trace_options) == 0 ? 0 : errno;
+	seizing = false;
+	return result;
+}
+
+static bool seize_thread(struct target *target, pid_t tid, bool *again, GError **error)
+{
+	int result = seize_with_timeout(tid);
+	if (result == EPERM || result == EAGAIN) {
+		// A thread that one of ours has just made is ours already.
+		if (proc_status_number(tid, "TracerPid") == gettid())
+			result = 0;
+		else if (proc_has_ended(tid))
+			return true;
+	}
+	if (result == 0)
+		thread_claim_first_stop(thread_add(target, tid));
+	*again |= result == 0 || result == EAGAIN;
+	errno = result;
+	return result == 0 || result == ESRCH || result == EAGAIN || explain_refusal(target->pid, tid, error);
+}
+
+/** One pass over the threads that are not traced yet. Sets @again if another is called for. */
+static bool seize_new_threads(struct target *target, bool *again, GError **error)
+{
+	const struct sigaction action = { .sa_handler = abandon_seize, .sa_flags = SA_NODEFER | SA_RESTART };
+	struct sigaction before;
+	sigaction(SIGALRM, &action, &before);
+	const struct timeval patience = { 0, SEIZE_PATIENCE_US };
+	setitimer(ITIMER_REAL, &(struct itimerval){ patience, patience }, NULL);
+
+	g_autoptr(GArray) tids = proc_threads(target->pid);
+	bool ok = true;
+	*again = false;
+	for (guint i = 0; ok && i < tids->len; i++)
+		if (!thread_find(g_array_index(tids, pid_t, i)))
+			ok = seize_thread(target, g_array_index(tids, pid_t, i), again, error);
+
+	setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL);
+	sigaction(SIGALRM, &before, NULL);
+	return ok;
+}
+
+static bool changed(const struct target *target, GError **error)
+{
+	return fail(error, ERROR_TARGET_CHANGED, "process %d has %s", target->pid,
+		    target->state == TARGET_EXECUTED ? "started another program" : "ended");
+}
+
+struct target *target_seize(pid_t pid, GError **error)
+{
+	struct target *target = target_new(pid);
+	bool again = true, ok = true;
+	while (ok && again && target->state == TARGET_ALIVE) {
+		ok = seize_new_threads(target, &again, error);
+		targets_poll();
+	}
+	if (ok && g_hash_table_size(target->threads) == 0) {
+		target->state = TARGET_ENDED;
+		ok = changed(target, error);
+	}
+	if (!ok) {
+		target_free(target);
+		return NULL;
+	}
+	target->living_tid = proc_living_thread(pid);
+	// If this fails the target is ending or calling exec, which its next stop will tell.
+	target_open_memory(target, NULL);
+	return target;
+}
+
+void target_set_hooks(struct target *target, const struct target_hooks *hooks)
+{
+	target->hooks = *hooks;
+}
+
+void target_begin_pause(struct target *target)
+{
+	if (!target->stopping)
+		target->stopped_since_us = g_get_monotonic_time();
+	target->stopping = true;
+}
+
+static void end_pause(struct target *target)
+{
+	if (target->stopping)
+		target->longest_stop_us =
+			MAX(target->longest_stop_us, g_get_monotonic_time() - target->stopped_since_us);
+	target->stopping = false;
+}
+
+/** Interrupts each thread that has not stopped yet, and lists it. A vfork child must run for its parent to
+ * stop. */
+static GArray *interrupt_running(struct target *target)
+{
+	GArray *running = g_array_new(FALSE, FALSE, sizeof(pid_t));
+	for_each_thread (thread, target) {
+		if (thread->state == THREAD_HELD || thread->state == THREAD_ENDING || thread->guest)
+			continue;
+		if (!thread->interrupted)
+			thread_interrupt(thread);
+		g_array_append_val(running, thread->tid);
+	}
+	return running;
+}
+
+/** Returns 0 once all threads are held, else one that has not stopped in time. */
+static pid_t hold_all(struct target *target)
+{
+	g_auto(child_signal_guard) guard = child_signal_block();
+	int64_t deadline_us = g_get_monotonic_time() + STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND;
+	target_begin_pause(target);
+	for (;;) {
+		g_autoptr(GArray) running = interrupt_running(target);
+		if (running->len == 0)
+			return 0;
+		// To ask for any tracee takes as long as there are tracees, so ask by name while that gets
+		// answers.
+		struct report report;
+		bool heard = false;
+		for (guint i = 0; i < running->len; i++) {
+			if (report_peek(g_array_index(running, pid_t, i), 0, &report)) {
+				report_answer(&report);
+				heard = true;
+			}
+		}
+		if (!heard && report_peek(0, g_get_monotonic_time() + WAIT_SLICE_US, &report))
+			report_answer(&report);
+		if (g_get_monotonic_time() > deadline_us)
+			return g_array_index(running, pid_t, 0);
+	}
+}
+
+static void note_shared_thread_pointers(struct target *target)
+{
+	g_autoptr(GHashTable) seen = g_hash_table_new(NULL, NULL);
+	for_each_thread (thread, target) {
+		struct arch_regs regs;
+		if (thread->state == THREAD_HELD && thread_get_regs(thread->tid, &regs, NULL) &&
+		    !g_hash_table_add(seen, GSIZE_TO_POINTER(arch_thread_pointer_of(&regs))))
+			target->shares_thread_pointers = true;
+	}
+}
+
+static bool any_held(const struct target *target)
+{
+	for_each_thread (thread, target)
+		if (thread->state == THREAD_HELD)
+			return true;
+	return false;
+}
+
+bool target_stop(struct target *target, GError **error)
+{
+	for (bool again = true; again;) {
+		if (target->state != TARGET_ALIVE)
+			return changed(target, error);
+		pid_t straggler = hold_all(target);
+		if (target->state != TARGET_ALIVE)
+			return changed(target, error);
+		if (straggler) {
+			target_resume(target);
+			return fail(error, ERROR_TARGET_BUSY,
+				    "thread %d does not stop: it is blocked in the kernel, or waits for a "
+				    "vfork child",
+				    straggler);
+		}
+		// A thread that was inside clone() when it was seized can have made one that is not traced.
+		again = false;
+		if (!target->all_threads_found && !seize_new_threads(target, &again, error))
+			return false;
+	}
+	if (!any_held(target))
+		return changed(target, error);
+	if (!target->all_threads_found)
+		note_shared_thread_pointers(target);
+	target->all_threads_found = true;
+	return target->memory_fd >= 0 || target_open_memory(target, error);
+}
+
+void target_resume(struct target *target)
+{
+	if (target->state == TARGET_EXECUTED)
+		return;
+	// The pause ends with the last thread, but none may be interrupted again on its way out.
+	bool paused = target->stopping;
+	target->stopping = false;
+	for_each_thread (thread, target)
+		if (thread->state == THREAD_HELD)
+			thread_continue(thread, 0);
+	target->stopping = paused;
+	end_pause(target);
+}
+
+bool target_accept_program(struct target *target, GError **error)
+{
+	target->state = TARGET_ALIVE;
+	return target_stop(target, error) && check_program(target->pid, target->pid, error);
+}
+
+void target_detach(struct target *target)
+{
+	if (target->state == TARGET_DETACHED || target->state == TARGET_ENDED)
+		return;
+	target->hooks = (struct target_hooks){ 0 };
+	// Only a stopped thread can be let go. One that never stops is freed by the kernel when memspy exits.
+	for (int try = 0; try < DETACH_TRIES && target->state != TARGET_ENDED; try++) {
+		bool complete = hold_all(target) == 0;
+		g_autoptr(GArray) held = target_stopped_threads(target);
+		for (guint i = 0; i < held->len; i++)
+			if (ptrace(PTRACE_DETACH, g_array_index(held, pid_t, i), 0, 0) == 0)
+				thread_remove(thread_find(g_array_index(held, pid_t, i)));
+		if (complete)
+			break;
+	}
+	end_pause(target);
+	for_each_thread (thread, target) {
+		if (thread->state == THREAD_ENDING)
+			continue;
+		if (!left_behind)
+			left_behind = g_hash_table_new(NULL, NULL);
+		g_hash_table_add(left_behind, GINT_TO_POINTER(thread->tid));
+	}
+	g_hash_table_remove_all(target->threads);
+	if (target->state != TARGET_ENDED)
+		target->state = TARGET_DETACHED;
+}
+
+void target_free(struct target *target)
+{
+	if (!target)
+		return;
+	target_detach(target);
+	target_close_memory(target);
+	g_hash_table_destroy(target->threads);
+	g_free(target);
+}
+
+enum target_state target_state(const struct target *target)
+{
+	return target->state;
+}
+
+pid_t target_pid(const struct target *target)
+{
+	return target->pid;
+}
+
+pid_t target_tid(const struct target *target)
+{
+	return target->living_tid;
+}
+
+int target_exit_status(const struct target *target)
+{
+	return target->exit_status;
+}
+
+bool target_is_job_stopped(const struct target *target)
+{
+	const struct thread *thread = thread_find(target->living_tid);
+	return thread && thread->state == THREAD_LISTENING;
+}
+
+bool target_shares_thread_pointers(const struct target *target)
+{
+	return target->shares_thread_pointers;
+}
+
+size_t target_thread_count(const struct target *target)
+{
+	return g_hash_table_size(target->threads);
+}
+
+pid_t target_outer_tid(struct target *target, pid_t inner_tid)
+{
+	if (!target->other_pid_namespace)
+		return inner_tid;
+	for_each_thread (thread, target) {
+		if (!thread->inner_tid)
+			thread->inner_tid = proc_inner_id(thread->tid);
+		if (thread->inner_tid == inner_tid)
+			return thread->tid;
+	}
+	return inner_tid;
+}
+
+uint64_t target_longest_stop_ns(const struct target *target)
+{
+	return (uint64_t)target->longest_stop_us * 1000;
+}
+
+GArray *target_stopped_threads(const struct target *target)
+{
+	GArray *tids = g_array_new(FALSE, FALSE, sizeof(pid_t));
+	for_each_thread (thread, target)
+		if (thread->state == THREAD_HELD)
+			g_array_append_val(tids, thread->tid);
+	return tids;
+}
+
+static bool fail_on_thread(const char *doing, pid_t tid, GError **error)
+{
+	if (errno == ESRCH)
+		return fail(error, ERROR_TARGET_CHANGED, "thread %d has been killed", tid);
+	return fail_with_errno(error, "cannot %s the registers of thread %d", doing, tid);
+}
+
+bool thread_get_regs(pid_t tid, struct arch_regs *regs, GError **error)
+{
+	return ptrace(PTRACE_GETREGS, tid, 0, &regs->raw) == 0 || fail_on_thread("read", tid, error);
+}
+
+bool thread_set_regs(pid_t tid, const struct arch_regs *regs, GError **error)
+{
+	return ptrace(PTRACE_SETREGS, tid, 0, &regs->raw) == 0 || fail_on_thread("set", tid, error);
+}

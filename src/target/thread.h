@@ -1,0 +1,131 @@
+/* The insides of a target, for this folder alone. */
+#pragma once
+
+#include "target/target.h"
+
+enum thread_state {
+	THREAD_RUNNING,
+	THREAD_HELD,      /* in a stop in which its registers may be changed */
+	THREAD_LISTENING, /* stopped by job control */
+	THREAD_ENDING,
+};
+
+/** A call with a timeout that memspy made the kernel start again. */
+struct restart {
+	bool active;
+	long number;
+	remote_addr pc, sp;
+	int64_t deadline_us;
+};
+
+struct thread {
+	struct target *target;
+	pid_t tid;
+	pid_t inner_tid; /* 0 until someone asks */
+	enum thread_state state;
+	bool job_stopped;
+	bool interrupted;
+	bool guest; /* a process of its own that shares the target's memory, as after vfork */
+	bool blocks_traps;
+	struct restart restart;
+};
+
+/** `struct sigaction` as the system call has it. */
+struct kernel_sigaction {
+	uint64_t handler, flags, restorer, mask;
+};
+
+struct target {
+	pid_t pid;
+	pid_t living_tid;
+	enum target_state state;
+	int exit_status;
+	GHashTable *threads; /* by tid */
+	struct target_hooks hooks;
+	int memory_fd, pagemap_fd;
+	bool other_pid_namespace;
+	bool shares_thread_pointers;
+	bool all_threads_found;
+	bool stopping;
+	int64_t stopped_since_us;
+	int64_t longest_stop_us;
+
+	bool expects_traps;
+	bool trap_action_lost;
+	struct kernel_sigaction trap_action;
+};
+
+#define for_each_thread(thread, target)                                                                        \
+	for (GHashTableIter thread##_iter, *thread##_once = thread_iter_start(&thread##_iter, target);         \
+	     thread##_once; thread##_once = NULL)                                                              \
+		for (struct thread * (thread);                                                                 \
+		     g_hash_table_iter_next(&thread##_iter, NULL, (void **)&(thread));)
+
+static inline GHashTableIter *thread_iter_start(GHashTableIter *iter, const struct target *target)
+{
+	g_hash_table_iter_init(iter, target->threads);
+	return iter;
+}
+
+/* target.c */
+
+struct target *target_new(pid_t pid);
+struct thread *thread_add(struct target *target, pid_t tid);
+struct thread *thread_find(pid_t tid);
+void thread_remove(struct thread *thread);
+/** Whether @tid could not be let go with the rest of its target. It is forgotten once this has said so. */
+bool thread_was_left_behind(pid_t tid);
+/** Marks the start of a pause, unless one has begun. */
+void target_begin_pause(struct target *target);
+
+/* stops.c */
+
+/** A thread's news, as waitid() gives it. */
+struct report {
+	pid_t tid;
+	bool ended;
+	int signal;
+	int event;
+	int exit_status;
+};
+
+/**
+ * Waits for news of @tid, or of any tracee if it is 0, and leaves it with the kernel: if memspy dies, a signal
+ * that it has only looked at is still delivered. A deadline of 0 does not wait; any other needs SIGCHLD
+ * blocked.
+ */
+bool report_peek(pid_t tid, int64_t deadline_us, struct report *report);
+void report_consume(const struct report *report);
+void report_answer(const struct report *report);
+void thread_interrupt(struct thread *thread);
+/** Lets a stopped thread go on, with @signal if that is not 0. */
+void thread_continue(struct thread *thread, int signal);
+/** Answers the first stop of a new thread, if that came before the thread was known. */
+bool thread_claim_first_stop(struct thread *thread);
+
+/** Blocks SIGCHLD for its scope. */
+typedef sigset_t child_signal_guard;
+child_signal_guard child_signal_block(void);
+void child_signal_unblock(child_signal_guard *guard);
+G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(child_signal_guard, child_signal_unblock)
+
+enum { SYSCALL_STOP_SIGNAL = SIGTRAP | 0x80 };
+
+/* memory.c */
+
+bool target_open_memory(struct target *target, GError **error);
+void target_close_memory(struct target *target);
+
+/* restart.c */
+
+/** At a stop that the thread would not have noticed untraced: undoes the EINTR that it has caused. */
+void restart_interrupted_call(struct thread *thread);
+void restart_at_syscall_stop(struct thread *thread, const struct arch_regs *regs);
+
+/* traps.c */
+
+void traps_note_mask(struct thread *thread);
+void traps_at_syscall_stop(struct thread *thread, const struct arch_regs *regs);
+/** Whether the thread has hit a breakpoint whose signal it has not taken yet. */
+bool traps_pending(const struct thread *thread);
+enum trap_verdict traps_handle(struct thread *thread);
