@@ -186,7 +186,7 @@ static uint64_t clone_flags(const struct thread *parent)
 	struct arch_syscall call = arch_syscall_of(&regs);
 	uint64_t flags = 0;
 	if (call.number == SYS_clone3)
-		target_read(parent->target, call.args[0], &flags, sizeof flags, NULL);
+		target_read_some(parent->target, call.args[0], &flags, sizeof flags);
 	else if (call.number == SYS_clone)
 		flags = call.args[0];
 	else if (call.number == SYS_vfork)

@@ -202,6 +202,7 @@ static bool changed(const struct target *target, GError **error)
 struct target *target_seize(pid_t pid, GError **error)
 {
 	struct target *target = target_new(pid);
+	target->living_tid = proc_living_thread(pid);
 	bool again = true, ok = true;
 	while (ok && again && target->state == TARGET_ALIVE) {
 		ok = seize_new_threads(target, &again, error);
@@ -215,7 +216,6 @@ struct target *target_seize(pid_t pid, GError **error)
 		target_free(target);
 		return NULL;
 	}
-	target->living_tid = proc_living_thread(pid);
 	// If this fails the target is ending or calling exec, which its next stop will tell.
 	target_open_memory(target, NULL);
 	return target;
