@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+enum { PREFETCH_DISTANCE = 12 };
+
 struct heap *heap_new(const struct catalog *catalog)
 {
 	struct heap *heap = g_new0(struct heap, 1);
@@ -191,17 +193,24 @@ static inline void apply(struct heap *heap, const struct raw_event *event, uint3
 		begin_resize(heap, lane, event_arg(event, signature->block));
 }
 
+static inline void prefetch_block(const struct heap *heap, const struct raw_event *event)
+{
+	if (G_LIKELY(event->kind <= EVENT_RETURN))
+		live_table_prefetch(&heap->live,
+				    event->args[event->kind == EVENT_RETURN ? event->spec->arg_count : 0]);
+}
+
 void heap_apply(struct heap *heap, const struct raw_event *events, size_t count, uint64_t now_ms)
 {
 	heap->now_ms = now_ms;
-	for (const struct raw_event *event = events; event < events + count; event++)
-		if (G_LIKELY(event->kind <= EVENT_RETURN))
-			live_table_prefetch(
-				&heap->live,
-				event->args[event->kind == EVENT_RETURN ? event->spec->arg_count : 0]);
 	uint32_t location_count = catalog_location_count(heap->catalog);
-	for (const struct raw_event *event = events; event < events + count; event++)
-		apply(heap, event, location_count);
+	for (size_t i = 0; i < MIN(count, PREFETCH_DISTANCE); i++)
+		prefetch_block(heap, &events[i]);
+	for (size_t i = 0; i < count; i++) {
+		if (i + PREFETCH_DISTANCE < count)
+			prefetch_block(heap, &events[i + PREFETCH_DISTANCE]);
+		apply(heap, &events[i], location_count);
+	}
 }
 
 void heap_end_program(struct heap *heap, uint64_t now_ms)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "arch/address.h"
+#include "arch/arch.h"
 #include "heap/segment.h"
 
 #define LIVE_VALUE_MASK ((1ULL << 48) - 1)
@@ -62,7 +62,9 @@ static inline void live_table_prefetch(const struct live_table *table, remote_ad
 {
 	uint64_t hash = live_hash(address);
 	const struct live_shard *shard = live_shard_of(table, hash);
-	__builtin_prefetch((const struct live_entry *)shard->entries.base + live_home(shard, hash), 1);
+	// gcc 12 takes a function that only has __builtin_prefetch() for one with no effect, and drops calls to
+	// it.
+	arch_prefetch_for_write((const struct live_entry *)shard->entries.base + live_home(shard, hash));
 }
 
 /** The entry for @address, or the empty one where it belongs. */

@@ -61,4 +61,4 @@ struct raw_event {
 	uint8_t kind;
 };
 
-enum { EVENT_BATCH = 256, MAX_LANES = RECORDER_MAX_SLOTS };
+enum { EVENT_BATCH = 128, MAX_LANES = RECORDER_MAX_SLOTS };

@@ -107,8 +107,24 @@ static struct recorder_slot *slot_if_usable(const struct recorder_seat *seat, ui
 	return slot->own.busy_at ? NULL : slot;
 }
 
+/** A program's first thread gets its thread pointer late. Keeping its slot keeps its events in order unstamped.
+ */
+static struct recorder_slot *slot_rekey(struct recorder_shared *shared, uint64_t key, int32_t tid)
+{
+	struct recorder_seat *seat = &shared->seats[0];
+	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
+	if (!(peek(seat->key) & 1) || slot->tid != tid || slot->own.busy_at)
+		return NULL;
+	seat->key = key;
+	return slot;
+}
+
 static struct recorder_slot *slot_take(struct recorder_shared *shared, uint64_t key, uint32_t count)
 {
+	int32_t tid = (int32_t)arch_syscall(__NR_gettid, 0, 0, 0, 0);
+	struct recorder_slot *first = slot_rekey(shared, key, tid);
+	if (first)
+		return first;
 	for (uint32_t index = 0; index < count; index++) {
 		struct recorder_seat *seat = &shared->seats[index];
 		uint64_t expected = KEY_FREE;
@@ -122,7 +138,7 @@ static struct recorder_slot *slot_take(struct recorder_shared *shared, uint64_t 
 		while (used <= index && !atomic_compare_exchange_weak(&shared->slots_used, &used, index + 1))
 			continue;
 		struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
-		slot->tid = (int32_t)arch_syscall(__NR_gettid, 0, 0, 0, 0);
+		slot->tid = tid;
 		seat->key = key;
 		return slot;
 	}

@@ -97,10 +97,10 @@ static inline union recorder_rule rule_find(const struct recorder_rule_entry *ta
 {
 	for (uint64_t index = recorder_rule_home(pc, mask);; index = (index + 1) & mask) {
 		uint64_t found = peek(table[index].pc);
+		if (unlikely(!found))
+			return (union recorder_rule){ .kind = RULE_ASK };
 		if (likely(found == pc))
 			return (union recorder_rule){ .word = peek(table[index].rule) };
-		if (!found)
-			return (union recorder_rule){ .kind = RULE_ASK };
 	}
 }
 
@@ -144,6 +144,30 @@ static inline enum walk_end walk_give_up(struct walk *walk, uint32_t *locations,
 	return WALK_DONE;
 }
 
+/** Passes the frames that need nothing but the stack pointer, up to @stop_at, with few enough variables for
+ * registers. */
+static inline void walk_plain_frames(struct walk *walk, struct recorder_slot *slot, uint32_t *locations,
+				     const struct recorder_rule_entry *table, uint64_t mask,
+				     remote_addr stop_at)
+{
+	remote_addr sp = walk->sp, fp_at = walk->fp_at;
+	uint64_t fresh = walk->fresh;
+	while (sp < stop_at && fresh < RECORDER_MAX_FRAMES) {
+		remote_addr pc = word_at(sp - 8);
+		union recorder_rule rule = rule_find(table, mask, pc);
+		remote_addr cfa = sp + rule.offset;
+		if (unlikely(rule.kind != RULE_FROM_SP || rule.plumbing || cfa > walk->limit))
+			break;
+		slot->fresh_frames[fresh] = (struct recorder_frame){ sp, pc };
+		locations[fresh++] = rule.location;
+		fp_at = rule.fp_words ? cfa - 8ULL * rule.fp_words : fp_at;
+		sp = cfa;
+	}
+	walk->sp = sp;
+	walk->fp_at = fp_at;
+	walk->fresh = (uint32_t)fresh;
+}
+
 static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shared *shared,
 					 struct recorder_slot *slot, uint32_t *locations)
 {
@@ -151,14 +175,16 @@ static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shar
 	const struct recorder_rule_entry *table = shared->rules + count;
 	slot->frames[0].sp = UINT64_MAX;
 	for (remote_addr meet_at = slot->frames[walk->valid].sp;;) {
-		while (walk->sp >= meet_at) {
+		walk_plain_frames(walk, slot, locations, table, count - 1, meet_at);
+		if (likely(walk->sp >= meet_at)) {
 			if (likely(walk->sp == meet_at && walk_joins(walk, slot)))
 				return WALK_DONE;
 			meet_at = slot->frames[--walk->valid].sp;
+			continue;
 		}
 		remote_addr pc = word_at(walk->sp - 8);
 		union recorder_rule rule = rule_find(table, count - 1, pc);
-		if (unlikely(rule.kind >= RULE_STUB || !pc)) {
+		if (unlikely(rule.kind >= RULE_STUB)) {
 			bool nested =
 				rule.kind == RULE_STUB || (rule.kind == RULE_THROWING_STUB && !walk->fresh);
 			return nested ? WALK_NESTED : WALK_ASK;
