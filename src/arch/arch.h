@@ -24,7 +24,7 @@ struct arch_regs {
 };
 
 enum { ARCH_DWARF_FP = 6, ARCH_DWARF_SP = 7, ARCH_DWARF_PC = 16, ARCH_DWARF_REGS = 17 };
-enum { ARCH_KEPT_REGS = 6 };
+enum { ARCH_KEPT_REGS = 6, ARCH_KEPT_FP = 1 };
 
 /** DWARF numbers of the registers that a function must preserve. */
 extern const uint8_t arch_kept_regs[ARCH_KEPT_REGS];
@@ -158,6 +158,7 @@ struct arch_borrowed_frame {
 	remote_addr hiding_place;
 	uint32_t frame_bytes;             /* from the stack pointer to the CFA */
 	int32_t saved_at[ARCH_KEPT_REGS]; /* from the CFA, in the order of arch_kept_regs; 0 if not saved */
+	bool has_fp;
 };
 
 struct arch_stub {
@@ -175,7 +176,9 @@ struct arch_stub_layout {
 	size_t return_point; /* 0 for ARCH_STUB_ENTER */
 };
 
-bool arch_frame_can_be_borrowed(const struct arch_borrowed_frame *frame);
+/** Whether a stub fits in @frame. If that has a frame pointer, its CFA offset comes in and a size for it goes
+ * out. */
+bool arch_frame_borrow(struct arch_borrowed_frame *frame);
 struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray *out);
 
 /* Code with no CFI */

@@ -17,6 +17,7 @@ struct space {
 	space_listener *listener;
 	void *data;
 	int root_fd;
+	char *root_path;
 	remote_addr program_entry, interpreter_base, scratch;
 	struct maps *maps;
 	GPtrArray *entries;
@@ -26,6 +27,7 @@ struct space {
 
 struct space *space_new(struct target *target, struct catalog *catalog, space_listener *listener, void *data)
 {
+	g_autofree char *root_link = g_strdup_printf("/proc/%d/root", target_tid(target));
 	struct space *space = g_new(struct space, 1);
 	*space = (struct space){
 		.target = target,
@@ -33,6 +35,7 @@ struct space *space_new(struct target *target, struct catalog *catalog, space_li
 		.listener = listener,
 		.data = data,
 		.root_fd = catalog_root(catalog, target),
+		.root_path = g_file_read_link(root_link, NULL),
 		.program_entry = proc_auxiliary(target_tid(target), AT_ENTRY),
 		.interpreter_base = proc_auxiliary(target_tid(target), AT_BASE),
 		.maps = maps_parse(g_strdup("")),
@@ -49,6 +52,7 @@ void space_free(struct space *space)
 	maps_free(space->maps);
 	g_ptr_array_unref(space->entries);
 	g_hash_table_destroy(space->not_modules);
+	g_free(space->root_path);
 	g_free(space);
 }
 
@@ -145,7 +149,12 @@ bool space_refresh(struct space *space, GError **error)
 	maps_free(space->maps);
 	space->maps = now;
 	g_autoptr(GPtrArray) unknown = g_ptr_array_new();
+	size_t root_length = space->root_path ? strlen(space->root_path) : 0;
 	for (struct mapping *row = now->rows; row < now->rows + now->count; row++) {
+		// Under chroot, the kernel gives paths as we would find them.
+		if (root_length > 1 && g_str_has_prefix(row->path, space->root_path) &&
+		    row->path[root_length] == '/')
+			row->path += root_length;
 		if (!holds_code(row))
 			continue;
 		struct entry *entry = entry_at(space, row->range.start);

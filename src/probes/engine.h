@@ -23,6 +23,7 @@ struct placement {
 	GArray *probes;          /* struct planned_probe; NULL until planned */
 	GArray *borrowed_frames; /* struct arch_borrowed_frame, for the jump probes on functions that may throw
 				  */
+	struct arch_borrowed_frame borrowed; /* the one of those that is in use */
 	struct remote_range stubs;
 	bool placed;
 };

@@ -11,7 +11,7 @@ enum {
 	STUB_ALIGNMENT = 64,
 	STUB_ROOM_BYTES = 512,
 	GROWTH_WHEN_MOVED = 4,
-	WANTED_FRAMES = 48,
+	WANTED_FRAMES = 4,
 	MAX_SEARCHED_BYTES = 1 << 16
 };
 
@@ -39,10 +39,12 @@ static bool search_function(void *data, struct remote_range function)
 	for (remote_addr place = 0;
 	     found->len < WANTED_FRAMES && (place = arch_find_hiding_place(&code, place));) {
 		struct frame_rule rule = cfi_rule(image, place - 1);
-		struct arch_borrowed_frame frame = { place, (uint32_t)rule.cfa_offset, { 0 } };
+		struct arch_borrowed_frame frame = {
+			place, (uint32_t)rule.cfa_offset, { 0 }, rule.cfa_register == ARCH_DWARF_FP
+		};
 		memcpy(frame.saved_at, rule.saved_at, sizeof frame.saved_at);
-		if (rule.shape == FRAME_PLAIN && rule.cfa_register == ARCH_DWARF_SP &&
-		    arch_frame_can_be_borrowed(&frame) && !is_taken(search->taken, place))
+		if (rule.shape == FRAME_PLAIN && (frame.has_fp || rule.cfa_register == ARCH_DWARF_SP) &&
+		    arch_frame_borrow(&frame) && !is_taken(search->taken, place))
 			g_array_append_val(found, frame);
 	}
 	return found->len < WANTED_FRAMES;
@@ -108,11 +110,14 @@ static bool build_stub(struct probes *probes, struct placement *placement, const
 				  .stubs = placement->stubs,
 				  .borrowed.frame_bytes = ARCH_FRAME_BYTES + sizeof(remote_addr) };
 	channel_aim_stub(probes->channel, &stub);
-	if (spec->may_throw && !take_frame(probes, placement, &stub.borrowed))
+	bool borrows = spec->may_throw && !placement->borrowed.hiding_place;
+	if (borrows && !take_frame(probes, placement, &placement->borrowed))
 		return fail(error, ERROR_FAILED,
 			    "cannot put a jump probe on %s in %s: an exception could not pass through it%s",
 			    probe->symbol, module->module->path, probes->engine->remedy);
 
+	if (spec->may_throw)
+		stub.borrowed = placement->borrowed;
 	while (code->len % STUB_ALIGNMENT)
 		g_byte_array_append(code, (const uint8_t[]){ 0 }, 1);
 	remote_addr start = placement->stubs.start + code->len;
@@ -121,11 +126,11 @@ static bool build_stub(struct probes *probes, struct placement *placement, const
 			     patches->moves, error))
 		return false;
 
-	if (spec->may_throw) {
+	if (borrows) {
 		add_patch(patches->passages,
 			  arch_jump(stub.borrowed.hiding_place, start + layout.return_point));
 		unwinder_add_return_point(probes->unwinder, stub.borrowed.hiding_place, &stub.borrowed, module);
-	} else if (spec->at_return) {
+	} else if (spec->at_return && !spec->may_throw) {
 		unwinder_add_return_point(probes->unwinder, start + layout.return_point, &stub.borrowed, NULL);
 	}
 	remote_addr entry = planned->plan.entry + module->bias, hop = planned->plan.hop + module->bias;

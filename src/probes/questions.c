@@ -40,7 +40,10 @@ bool recorder_check_threads(const struct target *target, GError **error)
 	g_autoptr(GArray) tids = target_stopped_threads(target);
 	for (guint i = 0; i < tids->len; i++) {
 		g_autoptr(seccomp_policy) policy = seccomp_policy_read(g_array_index(tids, pid_t, i));
-		if (!check_policy(policy, error))
+		// What could not be taken out again is not put in.
+		if (!check_policy(policy, error) ||
+		    !seccomp_policy_check(policy, &(struct arch_syscall){ .number = SYS_munmap }, "munmap", 0,
+					  error))
 			return false;
 	}
 	return true;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { WINDOW_BYTES = 4 * ARCH_PAGE_BYTES, MAX_HIDDEN_FRAMES = 1024, KEPT_FP = 1, MAX_RULE_OFFSET = 1 << 28 };
+enum { WINDOW_BYTES = 4 * ARCH_PAGE_BYTES, MAX_HIDDEN_FRAMES = 1024, MAX_RULE_OFFSET = 1 << 28 };
 
 /** Marks the key of a pc at which a signal struck, which is no return address. */
 static const uint64_t exact_bit = 1ULL << 63;
@@ -69,7 +69,7 @@ static bool any_contains(const GArray *ranges, remote_addr address)
 static enum rule_kind plain_rule_kind(const struct known_pc *known)
 {
 	const struct frame_rule *rule = &known->rule;
-	int32_t fp_at = rule->saved_at[KEPT_FP];
+	int32_t fp_at = rule->saved_at[ARCH_KEPT_FP];
 	// The frame pointer must be saved inside the frame, and by every frame that depends on it.
 	if (rule->cfa_offset < 8 || rule->cfa_offset >= MAX_RULE_OFFSET || fp_at % 8 != 0 || fp_at > 0 ||
 	    fp_at < -8 * UINT8_MAX || -fp_at > rule->cfa_offset)
@@ -100,7 +100,7 @@ static union recorder_rule compile(const struct known_pc *known)
 	} else if (from->shape == FRAME_PLAIN) {
 		rule.kind = plain_rule_kind(known);
 		rule.offset = (uint32_t)from->cfa_offset;
-		rule.fp_words = (uint8_t)(-from->saved_at[KEPT_FP] / 8);
+		rule.fp_words = (uint8_t)(-from->saved_at[ARCH_KEPT_FP] / 8);
 	}
 	return rule;
 }
@@ -129,6 +129,7 @@ void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc,
 		.module = thrower,
 		.role = ROLE_RETURN_POINT,
 	};
+	memcpy(known.rule.saved_at, frame->saved_at, sizeof frame->saved_at);
 	remember(unwinder, pc, &known);
 }
 
@@ -168,7 +169,7 @@ static bool derive_rule(struct unwinder *unwinder, remote_addr pc, bool after_ca
 static void guess_rule(struct known_pc *known)
 {
 	known->role = ROLE_GUESSED;
-	known->rule = (struct frame_rule){ FRAME_PLAIN, ARCH_DWARF_FP, 16, { [KEPT_FP] = -16 } };
+	known->rule = (struct frame_rule){ FRAME_PLAIN, ARCH_DWARF_FP, 16, { [ARCH_KEPT_FP] = -16 } };
 }
 
 /** Returns false if @pc is not a place to which anything would return. */
@@ -228,13 +229,13 @@ static bool is_executable(const struct unwinder *unwinder, remote_addr pc)
 	return row && row->executable;
 }
 
-/** The mappings are read again only for an address that has become readable since they were last read. */
+/** The mappings are read again unless @pc is in one that cannot have changed, or cannot be read at all. */
 static bool is_code(struct unwinder *unwinder, remote_addr pc)
 {
 	if (is_executable(unwinder, pc))
 		return true;
 	const struct mapping *row = maps_find(space_maps(unwinder->space), pc);
-	bool plain_data = row && row->readable && (row->inode || *row->path);
+	bool plain_data = row && row->readable && (row->path[0] == '[' || space_module_at(unwinder->space, pc));
 	return !plain_data && target_can_read(unwinder->target, (struct remote_range){ pc, pc + 1 }) &&
 	       space_refresh(unwinder->space, NULL) && is_executable(unwinder, pc);
 }

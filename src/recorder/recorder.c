@@ -6,6 +6,13 @@
 
 enum { PREFETCH_AHEAD_BYTES = 512 };
 
+/** An event that comes as memspy leaves is past the end of the recording, not missing from it. */
+static void count_loss(struct recorder_shared *shared)
+{
+	if (recorder_if_on())
+		shared->lost_events++;
+}
+
 /** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
 static inline struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
 {
@@ -23,7 +30,7 @@ static inline struct recorder_slot *slot_acquire(struct recorder_shared *shared,
 			return slot;
 		slot->own.busy_at = 0;
 	}
-	shared->lost_events++;
+	count_loss(shared);
 	return NULL;
 }
 
@@ -79,7 +86,7 @@ void recorder_enter(uint32_t tag_word, const uint64_t *args)
 		for (uint32_t i = 0; i < tag.arg_count; i++)
 			slot->ask.args[i] = args[i];
 		if (!slot_ask(shared, slot))
-			shared->lost_events++;
+			count_loss(shared);
 	} else {
 		union recorder_event event = { .probe = tag.probe };
 		uint64_t *start = event_start(slot);
@@ -100,7 +107,7 @@ __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *s
 	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
 	slot->ask.kept = state->kept;
 	if (!slot_ask(shared, slot)) {
-		shared->lost_events++;
+		count_loss(shared);
 		return -1;
 	}
 	const struct recorder_answer *answer = &slot->answer;

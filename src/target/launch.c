@@ -3,8 +3,24 @@
 #include "target/thread.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+
+/** execvp() hands a file that the kernel cannot run to the shell, which would read a foreign program as a
+ * script. */
+static void execute(char *const *argv)
+{
+	g_autofree char *path = strchr(argv[0], '/') ? g_strdup(argv[0]) : g_find_program_in_path(argv[0]);
+	g_auto(descriptor) fd = path ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+	char magic[SELFMAG];
+	if (fd >= 0 && pread(fd, magic, sizeof magic, 0) == sizeof magic &&
+	    memcmp(magic, ELFMAG, sizeof magic) == 0)
+		execv(path, argv);
+	else
+		execvp(argv[0], argv);
+}
 
 bool launch_prepare(char *const *argv, struct launch *launch, GError **error)
 {
@@ -20,7 +36,7 @@ bool launch_prepare(char *const *argv, struct launch *launch, GError **error)
 		close(ours);
 		char go = 0;
 		if (read(theirs, &go, 1) == 1) {
-			execvp(argv[0], argv);
+			execute(argv);
 			int cause = errno;
 			send(theirs, &cause, sizeof cause, MSG_NOSIGNAL);
 		}
@@ -56,7 +72,8 @@ struct target *launch_start(struct launch *launch, GError **error)
 	int cause = 0;
 	if (recv(socket, &cause, sizeof cause, MSG_DONTWAIT) == sizeof cause)
 		g_set_error(error, MEMSPY_ERROR, cause == ENOENT ? ERROR_NOT_FOUND : ERROR_NOT_EXECUTABLE,
-			    "cannot run %s: %s", launch->program, g_strerror(cause));
+			    "cannot run %s: %s", launch->program,
+			    cause == ENOEXEC ? "it is for another processor, or damaged" : g_strerror(cause));
 	else
 		g_set_error(error, MEMSPY_ERROR, ERROR_NOT_EXECUTABLE,
 			    "%s was killed as it started (status %d)", launch->program, target->exit_status);

@@ -301,7 +301,7 @@ static void on_exec(const struct report *report)
 		hand_over(origin, target, 0);
 }
 
-static void choose_living_thread(struct target *target)
+void target_choose_living_thread(struct target *target)
 {
 	for_each_thread (thread, target) {
 		if (thread->state != THREAD_ENDING && !thread->guest) {
@@ -318,7 +318,7 @@ static void on_ending(struct thread *thread)
 	struct arch_regs regs;
 	thread->state = THREAD_ENDING;
 	if (thread->tid == target->living_tid)
-		choose_living_thread(target);
+		target_choose_living_thread(target);
 	// Only if no other thread is left does this one still stand for the process.
 	bool last = thread->tid == target->living_tid;
 	// A vfork child's thread pointer is its parent's.
@@ -333,7 +333,7 @@ static void on_end(struct thread *thread, const struct report *report)
 	bool guest = thread->guest;
 	thread_remove(thread);
 	if (report->tid == target->living_tid)
-		choose_living_thread(target);
+		target_choose_living_thread(target);
 	// The first thread's end is reported last, unless it had ended before it could be seized.
 	if (!guest && (report->tid == target->pid || (g_hash_table_size(target->threads) == 0 &&
 						      proc_has_ended(proc_living_thread(target->pid))))) {

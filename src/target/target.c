@@ -9,7 +9,13 @@
 #include <sys/stat.h>
 #include <sys/time.h>
 
-enum { STOP_LIMIT_MS = 250, SEIZE_PATIENCE_US = 20000, WAIT_SLICE_US = 1000, DETACH_TRIES = 8 };
+enum {
+	STOP_LIMIT_MS = 250,
+	SEIZE_PATIENCE_US = 20000,
+	WAIT_SLICE_US = 1000,
+	DETACH_TRIES = 8,
+	RACE_TRIES = 10
+};
 
 // Never PTRACE_O_EXITKILL: the target must outlive memspy.
 static const long trace_options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK |
@@ -123,11 +129,18 @@ bool target_check(pid_t pid, GError **error)
 			    process);
 	if (pid == getpid())
 		return fail(error, ERROR_FAILED, "process %d is memspy itself", pid);
-	pid_t tid = proc_living_thread(pid);
-	if (proc_has_ended(tid))
-		return fail(error, ERROR_FAILED,
-			    "process %d has ended, and only waits for its parent to reap it", pid);
-	return check_program(pid, tid, error);
+	// During an exec, threads end and change ids faster than /proc can be read.
+	for (int try = 1;; try++) {
+		pid_t tid = proc_living_thread(pid);
+		bool alive = !proc_has_ended(tid), last = try == RACE_TRIES;
+		if (alive && check_program(pid, tid, last ? error : NULL))
+			return true;
+		if (last)
+			return !alive &&
+			       fail(error, ERROR_FAILED,
+				    "process %d has ended, and only waits for its parent to reap it", pid);
+		g_usleep(WAIT_SLICE_US);
+	}
 }
 
 static sigjmp_buf seize_timeout;
@@ -157,8 +170,13 @@ static int seize_with_timeout(pid_t tid)
 
 static bool seize_thread(struct target *target, pid_t tid, bool *again, GError **error)
 {
-	int result = seize_with_timeout(tid);
-	if (result == EPERM || result == EAGAIN) {
+	// The first thread's id is refused while that is a zombie, and a moment later belongs to a thread that
+	// calls exec.
+	int result = EPERM;
+	for (int try = 0; result == EPERM && try < RACE_TRIES; try++) {
+		result = seize_with_timeout(tid);
+		if (result != EPERM && result != EAGAIN)
+			break;
 		// A thread that one of ours has just made is ours already.
 		if (proc_status_number(tid, "TracerPid") == gettid())
 			result = 0;
@@ -204,10 +222,13 @@ struct target *target_seize(pid_t pid, GError **error)
 	struct target *target = target_new(pid);
 	target->living_tid = proc_living_thread(pid);
 	bool again = true, ok = true;
-	while (ok && again && target->state == TARGET_ALIVE) {
+	for (int empty_passes = 0; ok && again && target->state == TARGET_ALIVE;) {
 		ok = seize_new_threads(target, &again, error);
 		targets_poll();
+		again |= g_hash_table_size(target->threads) == 0 && ++empty_passes < RACE_TRIES;
 	}
+	if (!thread_find(target->living_tid))
+		target_choose_living_thread(target);
 	if (ok && g_hash_table_size(target->threads) == 0) {
 		target->state = TARGET_ENDED;
 		ok = changed(target, error);

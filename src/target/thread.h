@@ -97,6 +97,7 @@ struct report {
 bool report_peek(pid_t tid, int64_t deadline_us, struct report *report);
 void report_consume(const struct report *report);
 void report_answer(const struct report *report);
+void target_choose_living_thread(struct target *target);
 void thread_interrupt(struct thread *thread);
 /** Lets a stopped thread go on, with @signal if that is not 0. */
 void thread_continue(struct thread *thread, int signal);

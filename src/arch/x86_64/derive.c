@@ -9,7 +9,6 @@ static const ZydisRegister kept_registers[ARCH_KEPT_REGS] = {
 	ZYDIS_REGISTER_RBX, ZYDIS_REGISTER_RBP, ZYDIS_REGISTER_R12,
 	ZYDIS_REGISTER_R13, ZYDIS_REGISTER_R14, ZYDIS_REGISTER_R15,
 };
-enum { KEPT_FP = 1 };
 
 /** One way forward. Offsets are from the stack pointer at the start or, once @from_fp, from the frame pointer.
  */
@@ -151,7 +150,7 @@ bool arch_derive_frame(arch_code_reader *read, void *data, remote_addr pc, bool 
 			outcome = DEAD_END;
 		if (outcome == RETURNS) {
 			describe(path, frame);
-			return !path->from_fp || path->restored[KEPT_FP];
+			return !path->from_fp || path->restored[ARCH_KEPT_FP];
 		}
 		if (outcome == DEAD_END) {
 			open--;

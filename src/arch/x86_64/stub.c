@@ -15,7 +15,8 @@ extern const uint8_t injector[], injector_plain[], injector_saved[], injector_na
 enum {
 	SYSCALL_INSTRUCTION_BYTES = 2,
 	SAVE_INSTRUCTION_BYTES = 8,
-	MAX_BORROWED_FRAME_BYTES = 256,
+	FREE_FRAME_BYTES = 128,
+	MAX_BORROWED_FRAME_BYTES = 192,
 	TRAP_FLAG = 0x100
 };
 
@@ -44,8 +45,11 @@ static void fill_blank(uint8_t *end, int64_t value)
 	memcpy(end - sizeof field, &field, sizeof field);
 }
 
-bool arch_frame_can_be_borrowed(const struct arch_borrowed_frame *frame)
+bool arch_frame_borrow(struct arch_borrowed_frame *frame)
 {
+	if (frame->has_fp && (frame->frame_bytes != 16 || frame->saved_at[ARCH_KEPT_FP] != -16))
+		return false;
+	frame->frame_bytes = frame->has_fp ? FREE_FRAME_BYTES : frame->frame_bytes;
 	int64_t size = frame->frame_bytes;
 	if (size % 16 != 0 || size > MAX_BORROWED_FRAME_BYTES || size < ARCH_FRAME_BYTES + 8)
 		return false;
@@ -64,6 +68,14 @@ static void imitate_frame(uint8_t *code, const struct arch_borrowed_frame *frame
 	for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
 		fill_blank(opened + (i + 1) * SAVE_INSTRUCTION_BYTES,
 			   frame->saved_at[i] ? size + frame->saved_at[i] : 0);
+	static const uint8_t nop[SAVE_INSTRUCTION_BYTES] = { 0x0f, 0x1f, 0x84 };
+	uint8_t *fp_changes[] = { opened + (size_t)ARCH_KEPT_REGS * SAVE_INSTRUCTION_BYTES,
+				  code + distance(stub_unwindable, stub_unwindable_return) };
+	for (size_t i = 0; i < G_N_ELEMENTS(fp_changes); i++)
+		if (frame->has_fp)
+			fill_blank(fp_changes[i] + SAVE_INSTRUCTION_BYTES, size - 16);
+		else
+			memcpy(fp_changes[i], nop, sizeof nop);
 	fill_blank(code + distance(stub_unwindable, stub_unwindable_caller_sp),
 		   (int64_t)offsetof(struct arch_return_state, call) + size);
 	fill_blank(code + distance(stub_unwindable, stub_unwindable_close), size - 8);

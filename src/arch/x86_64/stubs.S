@@ -79,14 +79,14 @@
 	mov %r9, ARGS + 40(%rsp)
 .endm
 
-.macro report_return name, frame_bytes
+.macro report_return name, frame_bytes, tag
 	push_scratch
 	.irp reg, rbp, rbx, r12, r13, r14, r15
 	push %\reg
 	.endr
 	lea \frame_bytes(%rsp), %rdx
 	label \name\()_caller_sp
-	mov .L\name + TAG(%rip), %edi
+	mov \tag, %edi
 	mov %rsp, %rsi
 	call *.L\name + LEAVE(%rip)
 	add $KEPT_BYTES, %rsp
@@ -103,7 +103,7 @@
 	mov ARGS(%rsp), %rdi
 	call 9f
 	label \name\()_return
-	report_return \name, (KEPT_BYTES+SCRATCH_BYTES+ARCH_FRAME_BYTES+8)
+	report_return \name, (KEPT_BYTES+SCRATCH_BYTES+ARCH_FRAME_BYTES+8), (.L\name+TAG)(%rip)
 	add $ARCH_FRAME_BYTES, %rsp
 	ret
 .endm
@@ -121,18 +121,25 @@
 	wrap stub_both
 	end stub_both
 
-	/* The function returns to a jump hidden in code whose CFI describes this frame. No stack arguments. */
+	/*
+	 * The function returns to a jump hidden in code whose CFI describes this frame. Several stubs can share that
+	 * jump, so the tag goes where a stack argument would.
+	 */
 	begin stub_unwindable
 	sub $BLANK, %rsp
 	label stub_unwindable_open
 	.irp reg, rbx, rbp, r12, r13, r14, r15
 	mov %\reg, BLANK(%rsp)
 	.endr
+	lea BLANK(%rsp), %rbp
 	save_args
+	pushq .Lstub_unwindable + TAG(%rip)
+	popq (%rsp)
 	/* Calling keeps the processor's return predictions in step for the frames above. */
 	call 1f
 	label stub_unwindable_return
-	report_return stub_unwindable, BLANK
+	mov BLANK(%rsp), %rbp
+	report_return stub_unwindable, BLANK, (KEPT_BYTES+SCRATCH_BYTES)(%rsp)
 	add $BLANK, %rsp
 	label stub_unwindable_close
 	ret
