@@ -206,7 +206,8 @@ static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shar
 			if (rule.kind == RULE_GUESS && !walk->own_stack)
 				return WALK_ASK;
 			cfa = walk_cfa_from_fp(walk, slot, rule);
-			if (unlikely(cfa < walk->sp + 8 + 8ULL * rule.fp_words || cfa > walk->limit))
+			if (unlikely(cfa <= walk->sp || cfa - 8ULL * rule.fp_words < walk->sp ||
+				     cfa > walk->limit))
 				return rule.kind == RULE_GUESS
 					       ? walk_give_up(walk, locations, LOCATION_UNWINDING_FAILED)
 					       : WALK_ASK;

@@ -19,7 +19,8 @@ struct injection {
 	remote_addr scratch;
 	uint8_t scratch_before[ARCH_INJECTOR_BYTES];
 	struct arch_regs saved;
-	bool borrowed; /* the thread's registers are not its own */
+	bool borrowed;  /* the thread's registers are not its own */
+	bool abandoned; /* control of it has been lost, and the injector's tail will see it home */
 	int open_fd;
 };
 
@@ -101,12 +102,9 @@ static bool lost_thread(struct injection *injection, GError **error)
 
 static bool await_stop(struct injection *injection, struct report *report, GError **error)
 {
-	if (!report_peek(injection->tid, g_get_monotonic_time() + CALL_LIMIT_US, report)) {
-		// The injector's tail sees the thread home.
-		injection->borrowed = false;
+	if (!report_peek(injection->tid, g_get_monotonic_time() + CALL_LIMIT_US, report))
 		return fail(error, ERROR_FAILED, "thread %d does not come back from a system call",
 			    injection->tid);
-	}
 	if (!report->ended && report->event != PTRACE_EVENT_EXIT)
 		return true;
 	report_answer(report);
@@ -177,8 +175,12 @@ static bool checked_call(struct injection *injection, const char *name, struct a
 			 uint64_t *result, GError **error)
 {
 	long returned = 0;
-	if (!seccomp_policy_check(injection->policy, &call, name, injection->scratch, error) ||
-	    !run_call(injection, &call, opens, &returned, error))
+	if (injection->abandoned)
+		return fail(error, ERROR_FAILED, "control of thread %d has been lost", injection->tid);
+	if (!seccomp_policy_check(injection->policy, &call, name, injection->scratch, error))
+		return false;
+	injection->abandoned = !run_call(injection, &call, opens, &returned, error);
+	if (injection->abandoned)
 		return false;
 	if (returned < 0 && returned >= -MAX_ERRNO) {
 		errno = (int)-returned;
@@ -240,13 +242,15 @@ bool injection_end(struct injection *injection, GError **error)
 		injection_call(injection, "close", close_call, NULL, &failure);
 	}
 	// A thread that could not be given back still needs the injector's tail.
-	bool ok = return_thread(injection, error) &&
-		  target_write(injection->target, injection->scratch, injection->scratch_before,
-			       ARCH_INJECTOR_BYTES, error);
-	if (ok && failure) {
+	if (!injection->abandoned && return_thread(injection, failure ? NULL : &failure))
+		target_write(injection->target, injection->scratch, injection->scratch_before,
+			     ARCH_INJECTOR_BYTES, failure ? NULL : &failure);
+	bool ok = !failure && !injection->abandoned;
+	if (failure)
 		g_propagate_error(error, g_steal_pointer(&failure));
-		ok = false;
-	}
+	else if (!ok)
+		g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "control of thread %d has been lost",
+			    injection->tid);
 	seccomp_policy_free(injection->policy);
 	g_free(injection);
 	return ok;

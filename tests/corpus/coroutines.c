@@ -10,8 +10,14 @@
 enum { COROUTINES = 8, PAGE = 4096, LARGEST = 32 * PAGE };
 static ucontext_t scheduler, contexts[COROUTINES];
 
-SITE site_in_coroutine(size_t n) { return GOT(malloc(n), n); }
-SITE site_in_scheduler(size_t n) { return GOT(malloc(n), n); }
+SITE site_in_coroutine(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_in_scheduler(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 FRAME void nested(int index, int levels)
 {
@@ -24,7 +30,10 @@ FRAME void nested(int index, int levels)
 	site_in_coroutine(5);
 }
 
-FRAME void coroutine(int index) { nested(index, 9); }
+FRAME void coroutine(int index)
+{
+	nested(index, 9);
+}
 
 int main(void)
 {
@@ -32,7 +41,8 @@ int main(void)
 	for (size_t size = LARGEST - PAGE; size > 8UL * PAGE; size -= 3UL * PAGE) {
 		for (int i = 0; i < COROUTINES; i++) {
 			char *stack = area + (size_t)i * LARGEST;
-			CHECK(mprotect(stack, LARGEST, PROT_NONE) == 0 && mprotect(stack, size, PROT_READ | PROT_WRITE) == 0);
+			CHECK(mprotect(stack, LARGEST, PROT_NONE) == 0 &&
+			      mprotect(stack, size, PROT_READ | PROT_WRITE) == 0);
 			getcontext(&contexts[i]);
 			contexts[i].uc_stack = (stack_t){ .ss_sp = stack, .ss_size = size };
 			contexts[i].uc_link = &scheduler;

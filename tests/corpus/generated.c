@@ -4,11 +4,23 @@
 #include "corpus.h"
 #include <sys/mman.h>
 
-SITE site_framed(size_t n) { return GOT(malloc(n), n); }
-SITE site_rubbish(size_t n) { return GOT(malloc(n), n); }
+SITE site_framed(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_rubbish(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
-FRAME void under_framed(void) { site_framed(10); }
-FRAME void under_rubbish(void) { site_rubbish(20); }
+FRAME void under_framed(void)
+{
+	site_framed(10);
+}
+FRAME void under_rubbish(void)
+{
+	site_rubbish(20);
+}
 
 int main(int argc, char **argv)
 {

@@ -10,11 +10,23 @@ static size_t used, freed;
 static int ticks, finished;
 
 /* The blocks are never touched, so they need not exist. */
-__attribute__((noipa)) void *malloc(size_t n) { return (void *)(0x100000000000 + ADD(used, n)); }
-__attribute__((noipa)) void free(void *p) { ADD(freed, p != NULL); }
+__attribute__((noipa)) void *malloc(size_t n)
+{
+	return (void *)(0x100000000000 + ADD(used, n));
+}
+__attribute__((noipa)) void free(void *p)
+{
+	ADD(freed, p != NULL);
+}
 
-SITE site_main(size_t n) { return GOT(malloc(n), n); }
-SITE site_intruder(size_t n) { return GOT(malloc(n), n); }
+SITE site_main(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_intruder(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 FRAME void intrude(int sig, siginfo_t *info, void *context)
 {
@@ -34,7 +46,8 @@ int main(void)
 {
 #ifdef SHARED_POINTER
 	static char stack[1 << 16];
-	CHECK(clone(twin, stack + sizeof stack, CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD, NULL) > 0);
+	CHECK(clone(twin, stack + sizeof stack,
+		    CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD, NULL) > 0);
 	while (!LOAD(finished))
 		release(site_main(16));
 #else

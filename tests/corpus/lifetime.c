@@ -4,14 +4,32 @@
 /* Allocates before main, after it, and after closing every descriptor but its output. */
 #include "corpus.h"
 
-SITE site_constructor(size_t n) { return GOT(malloc(n), n); }
-SITE site_no_descriptors(size_t n) { return GOT(malloc(n), n); }
-SITE site_at_exit(size_t n) { return GOT(malloc(n), n); }
-SITE site_destructor(size_t n) { return GOT(malloc(n), n); }
+SITE site_constructor(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_no_descriptors(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_at_exit(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_destructor(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
-__attribute__((constructor)) static void first(void) { site_constructor(11); }
+__attribute__((constructor)) static void first(void)
+{
+	site_constructor(11);
+}
 
-static void at_exit(void) { site_at_exit(33); }
+static void at_exit(void)
+{
+	site_at_exit(33);
+}
 
 __attribute__((destructor)) static void last(void)
 {

@@ -5,8 +5,14 @@
 enum { THREADS = 2000 };
 static pthread_barrier_t all_there;
 
-SITE site_together(size_t n) { return GOT(malloc(n), n); }
-SITE site_in_turn(size_t n) { return GOT(malloc(n), n); }
+SITE site_together(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_in_turn(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 FRAME void *together(void *arg)
 {

@@ -9,22 +9,48 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#define PAGES(n) ((size_t)(n) * 4096)
-#define ANONYMOUS(at, n, flags) HIDE((char *)mmap(at, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (flags), -1, 0))
+#define PAGES(n) ((size_t)(n)*4096)
+#define ANONYMOUS(at, n, flags)                                                                                \
+	HIDE((char *)mmap(at, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (flags), -1, 0))
 
-FRAME char *map_cut(size_t n) { return ANONYMOUS(NULL, n, 0); }
-FRAME char *map_seed(size_t n) { return ANONYMOUS(NULL, n, 0); }
-FRAME char *map_under(size_t n) { return ANONYMOUS(NULL, n, 0); }
-FRAME char *map_over(char *at, size_t n) { return ANONYMOUS(at, n, MAP_FIXED); }
-FRAME char *map_fails(size_t n) { return ANONYMOUS(NULL, n, 0); }
-FRAME char *map_moved(char *old, size_t had, size_t n) { return HIDE((char *)mremap(old, had, n, MREMAP_MAYMOVE)); }
-FRAME char *map_file(const char *path) { return HIDE((char *)mmap(NULL, 100, PROT_READ, MAP_PRIVATE, open(path, O_RDONLY), 0)); }
-SITE site_large(size_t n) { return GOT(malloc(n), n); }
+FRAME char *map_cut(size_t n)
+{
+	return ANONYMOUS(NULL, n, 0);
+}
+FRAME char *map_seed(size_t n)
+{
+	return ANONYMOUS(NULL, n, 0);
+}
+FRAME char *map_under(size_t n)
+{
+	return ANONYMOUS(NULL, n, 0);
+}
+FRAME char *map_over(char *at, size_t n)
+{
+	return ANONYMOUS(at, n, MAP_FIXED);
+}
+FRAME char *map_fails(size_t n)
+{
+	return ANONYMOUS(NULL, n, 0);
+}
+FRAME char *map_moved(char *old, size_t had, size_t n)
+{
+	return HIDE((char *)mremap(old, had, n, MREMAP_MAYMOVE));
+}
+FRAME char *map_file(const char *path)
+{
+	return HIDE((char *)mmap(NULL, 100, PROT_READ, MAP_PRIVATE, open(path, O_RDONLY), 0));
+}
+SITE site_large(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 int main(int argc, char **argv)
 {
 	char *cut = map_cut(PAGES(10));
-	CHECK(munmap(cut, PAGES(1)) == 0 && munmap(cut + PAGES(9), 1) == 0 && munmap(cut + PAGES(4), PAGES(2)) == 0);
+	CHECK(munmap(cut, PAGES(1)) == 0 && munmap(cut + PAGES(9), 1) == 0 &&
+	      munmap(cut + PAGES(4), PAGES(2)) == 0);
 	CHECK(munmap(cut + PAGES(1) + 1, PAGES(1)) != 0);
 	say("EXPECT map_cut calls=1 bytes=%zu live_blocks=2 live_bytes=%zu", PAGES(10), PAGES(6));
 

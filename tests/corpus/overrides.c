@@ -14,7 +14,10 @@ void __libc_free(void *block);
 #define HEADER 0
 #endif
 
-FRAME char *fetch(size_t n) { return HIDE((char *)__libc_malloc(n + HEADER)); }
+FRAME char *fetch(size_t n)
+{
+	return HIDE((char *)__libc_malloc(n + HEADER));
+}
 
 __attribute__((noipa)) void *malloc(size_t n)
 {
@@ -22,9 +25,15 @@ __attribute__((noipa)) void *malloc(size_t n)
 	return p ? p + HEADER : NULL;
 }
 
-__attribute__((noipa)) void free(void *p) { __libc_free(p ? (char *)p - HEADER : NULL); }
+__attribute__((noipa)) void free(void *p)
+{
+	__libc_free(p ? (char *)p - HEADER : NULL);
+}
 
-__attribute__((noipa)) void *calloc(size_t k, size_t n) { return memset(HIDE((char *)malloc(k * n)), 0, k * n); }
+__attribute__((noipa)) void *calloc(size_t k, size_t n)
+{
+	return memset(HIDE((char *)malloc(k * n)), 0, k * n);
+}
 
 __attribute__((noipa)) void *realloc(void *old, size_t n)
 {
@@ -34,10 +43,22 @@ __attribute__((noipa)) void *realloc(void *old, size_t n)
 #endif
 
 #ifdef PROGRAM
-SITE site_malloc(size_t n) { return GOT(malloc(n), n); }
-SITE site_calloc(size_t n) { return GOT(calloc(2, n), 2 * n); }
-SITE site_realloc(struct block b, size_t n) { return REGOT(b, realloc(b.p, n), n); }
-SITE site_libc(size_t n) { return GOT(__libc_malloc(n), n); }
+SITE site_malloc(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_calloc(size_t n)
+{
+	return GOT(calloc(2, n), 2 * n);
+}
+SITE site_realloc(struct block b, size_t n)
+{
+	return REGOT(b, realloc(b.p, n), n);
+}
+SITE site_libc(size_t n)
+{
+	return GOT(__libc_malloc(n), n);
+}
 
 int main(void)
 {

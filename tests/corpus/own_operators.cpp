@@ -9,8 +9,14 @@
 extern "C" void *__libc_malloc(size_t size);
 extern "C" void __libc_free(void *block);
 
-extern "C" void *malloc(size_t n) noexcept { return __libc_malloc(n); }
-extern "C" void free(void *p) noexcept { __libc_free(p); }
+extern "C" void *malloc(size_t n) noexcept
+{
+	return __libc_malloc(n);
+}
+extern "C" void free(void *p) noexcept
+{
+	__libc_free(p);
+}
 
 FRAME void *carve(size_t n)
 {
@@ -31,13 +37,31 @@ FRAME void spare_frame(long n)
 	usleep(n);
 }
 
-void *operator new(size_t n) { return carve(n); }
-void *operator new[](size_t n) { return carve(n); }
-void operator delete(void *p) noexcept { __libc_free(p); }
-void operator delete[](void *p) noexcept { __libc_free(p); }
+void *operator new(size_t n)
+{
+	return carve(n);
+}
+void *operator new[](size_t n)
+{
+	return carve(n);
+}
+void operator delete(void *p) noexcept
+{
+	__libc_free(p);
+}
+void operator delete[](void *p) noexcept
+{
+	__libc_free(p);
+}
 #else
-SITE site_new(size_t n) { return GOT(operator new(n), n); }
-SITE site_array(size_t n) { return GOT(operator new[](n), n); }
+SITE site_new(size_t n)
+{
+	return GOT(operator new(n), n);
+}
+SITE site_array(size_t n)
+{
+	return GOT(operator new[](n), n);
+}
 
 FRAME long catches(long a, long b, long c, long d, long e, long f)
 {

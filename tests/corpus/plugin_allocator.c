@@ -18,9 +18,18 @@
 static char arena[1 << 16];
 static size_t used, returned;
 
-HIDDEN void *take(size_t n) { return arena + ADD(used, n) - n; }
-HIDDEN void give(void *p) { ADD(returned, p != NULL); }
-HIDDEN int NAMED(OWN, mallctl)(void) { return ENOENT; }
+HIDDEN void *take(size_t n)
+{
+	return arena + ADD(used, n) - n;
+}
+HIDDEN void give(void *p)
+{
+	ADD(returned, p != NULL);
+}
+HIDDEN int NAMED(OWN, mallctl)(void)
+{
+	return ENOENT;
+}
 #elif defined MIMALLOC
 #include <mimalloc.h>
 #define take mi_zalloc
@@ -30,12 +39,21 @@ HIDDEN int NAMED(OWN, mallctl)(void) { return ENOENT; }
 #define give free
 #endif
 
-FRAME void *site_in_plugin(size_t n) { return HIDE((char *)take(n)); }
-FRAME void plugin_free(void *p) { give(p); }
+FRAME void *site_in_plugin(size_t n)
+{
+	return HIDE((char *)take(n));
+}
+FRAME void plugin_free(void *p)
+{
+	give(p);
+}
 #else
 static int stop;
 
-SITE site_busy(size_t n) { return GOT(malloc(n), n); }
+SITE site_busy(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 static void *busy(void *arg)
 {

@@ -7,9 +7,18 @@
 #include "corpus.h"
 #include <fcntl.h>
 
-SITE site_malloc(size_t n) { return GOT(malloc(n), n); }
-SITE site_realloc(struct block b, size_t n) { return REGOT(b, realloc(b.p, n), n); }
-SITE site_strdup(const char *s) { return GOT(strdup(s), strlen(s) + 1); }
+SITE site_malloc(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+SITE site_realloc(struct block b, size_t n)
+{
+	return REGOT(b, realloc(b.p, n), n);
+}
+SITE site_strdup(const char *s)
+{
+	return GOT(strdup(s), strlen(s) + 1);
+}
 
 int main(int argc, char **argv)
 {

@@ -12,9 +12,15 @@ static void go(size_t path, int levels);
 
 #define STEP(letter) go(path * 31 % 65521 + (letter), levels - 1)
 
-FRAME void plain(size_t path, int levels) { STEP(1); }
+FRAME void plain(size_t path, int levels)
+{
+	STEP(1);
+}
 
-FRAME void twin(size_t path, int levels) { STEP(2); }
+FRAME void twin(size_t path, int levels)
+{
+	STEP(2);
+}
 
 FRAME void roomy(size_t path, int levels)
 {
@@ -37,7 +43,10 @@ FRAME void realigned(size_t path, int levels)
 	STEP(5);
 }
 
-SITE site_one_size(size_t n) { return GOT(malloc(n), n); }
+SITE site_one_size(size_t n)
+{
+	return GOT(malloc(n), n);
+}
 
 static __attribute__((noinline)) void go(size_t path, int levels)
 {

@@ -97,7 +97,8 @@ TEST(a_target_that_ends_during_the_attach_keeps_its_status)
 	for (gulong delay_us = 0; delay_us < 20000; delay_us += 700) {
 		struct process *puppet = puppet_start(puppet_path());
 		puppet_do(puppet, "busy 3 100");
-		struct process *spy = MEMSPY("attach", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
+		struct process *spy =
+			MEMSPY("attach", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
 		// No outcome depends on the delay: it only varies where the exit falls.
 		g_usleep(delay_us);
 		process_send(puppet, "exit 6");
@@ -112,8 +113,10 @@ TEST(no_signal_is_lost_or_invented)
 	struct process *puppet = puppet_start(puppet_path());
 	puppet_do(puppet, "catch %d", SIGRTMIN);
 	puppet_do(puppet, "busy 1 100");
-	struct process *sender = SHELL("n=0; while [ ! -e stop ]; do for i in 1 2 3 4 5 6 7 8; do kill -%d %d && n=$((n+1)); done; "
-				       "sleep 0.001; done; echo sent $n", SIGRTMIN, puppet->pid);
+	struct process *sender = SHELL(
+		"n=0; while [ ! -e stop ]; do for i in 1 2 3 4 5 6 7 8; do kill -%d %d && n=$((n+1)); done; "
+		"sleep 0.001; done; echo sent $n",
+		SIGRTMIN, puppet->pid);
 	for (int round = 0; round < setting("ROUNDS", 20); round++)
 		memspy_detach(memspy_attach(puppet->pid, NULL));
 	file_write("stop", "");
@@ -148,12 +151,14 @@ TEST(waits_see_no_eintr_from_us_and_still_time_out)
 		struct process *spy = memspy_attach(puppet->pid, NULL);
 		long before = puppet_ask(puppet, "timeouts");
 		// Untraced, an ignored signal would not even wake them.
-		await((syscall(SYS_tgkill, puppet->pid, for_ever, SIGWINCH), syscall(SYS_tgkill, puppet->pid, timed, SIGWINCH),
+		await((syscall(SYS_tgkill, puppet->pid, for_ever, SIGWINCH),
+		       syscall(SYS_tgkill, puppet->pid, timed, SIGWINCH),
 		       puppet_ask(puppet, "timeouts") >= before + 2));
 		assert_int_equal(puppet_ask(puppet, "interruptions"), 0);
 
 		puppet_do(puppet, "catch %d", SIGUSR2);
-		await((syscall(SYS_tgkill, puppet->pid, for_ever, SIGUSR2), puppet_ask(puppet, "interruptions") > 0));
+		await((syscall(SYS_tgkill, puppet->pid, for_ever, SIGUSR2),
+		       puppet_ask(puppet, "interruptions") > 0));
 		memspy_detach(spy);
 		puppet_assert_unharmed(puppet);
 	}

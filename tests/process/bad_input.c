@@ -48,8 +48,11 @@ TEST(every_option_is_in_the_man_page)
 {
 	g_autoptr(GString) page = g_string_new(file_text(source_path("../man/memspy.1")));
 	g_string_replace(page, "\\-", "-", 0);
-	const char *help = FINISH(SHELL("for c in $(\"$MEMSPY\" --help | awk '/^  memspy/ {print $2}'); do \"$MEMSPY\" $c --help; done |"
-					"grep -oE '^  (-., |    )--[a-z-]+' | grep -oE -- '--.*'"), 0)->out->str;
+	const char *help = FINISH(SHELL("for c in $(\"$MEMSPY\" --help | awk '/^  memspy/ {print $2}'); do "
+					"\"$MEMSPY\" $c --help; done |"
+					"grep -oE '^  (-., |    )--[a-z-]+' | grep -oE -- '--.*'"),
+				  0)
+				   ->out->str;
 	assert_true(count_lines(help) > 20);
 	g_auto(GStrv) options = g_strsplit(help, "\n", -1);
 	for (char **option = options; *option; option++)
@@ -69,7 +72,9 @@ TEST(a_program_that_cannot_run_gives_126_or_127)
 
 TEST(a_foreign_program_is_not_fed_to_a_shell)
 {
-	FINISH(SHELL("cp '%s' foreign && printf '\\267' | dd of=foreign bs=1 seek=18 conv=notrunc", puppet_path()), 0);
+	FINISH(SHELL("cp '%s' foreign && printf '\\267' | dd of=foreign bs=1 seek=18 conv=notrunc",
+		     puppet_path()),
+	       0);
 	require("! ./foreign </dev/null 2>&1 | grep -q qemu", "no emulator for other processors");
 	assert_refusal(MEMSPY_RUN("./foreign"), 126, "for another processor");
 	FINISH(SHELL("echo 'exit 3' >script && chmod +x script"), 0);
@@ -82,9 +87,11 @@ TEST(a_pid_that_is_no_living_process_is_refused)
 	file_write(RECORDING, "older");
 	struct process *puppet = puppet_start(program);
 	process_send(puppet, "wait -1");
-	assert_refusal(MEMSPY("attach", "-o", RECORDING, process_expect(puppet, "waiting ")), 125, text_of("thread of process %d", puppet->pid));
+	assert_refusal(MEMSPY("attach", "-o", RECORDING, process_expect(puppet, "waiting ")), 125,
+		       text_of("thread of process %d", puppet->pid));
 	process_send(puppet, "exit 0");
-	await(process_state(puppet->pid) == 'Z' && strcmp(process_status_field(puppet->pid, "Threads"), "1") == 0);
+	await(process_state(puppet->pid) == 'Z' &&
+	      strcmp(process_status_field(puppet->pid, "Threads"), "1") == 0);
 	assert_refusal(MEMSPY("attach", "-o", RECORDING, text_of("%d", puppet->pid)), 125, "has ended");
 	assert_refusal(MEMSPY("attach", "-o", RECORDING, "2147483647"), 125, "there is no process 2147483647");
 	assert_only_the_old_file_is_there();
@@ -109,19 +116,22 @@ TEST(a_32_bit_program_is_refused)
 
 TEST(no_allocator_is_no_all_clear)
 {
-	const char *programs[] = { build("fixtures/bare.c", BARE_BUILD), build("fixtures/puppet.c", PUPPET_BUILD " -static -s") };
+	const char *programs[] = { build("fixtures/bare.c", BARE_BUILD),
+				   build("fixtures/puppet.c", PUPPET_BUILD " -static -s") };
 	for (size_t i = 0; i < G_N_ELEMENTS(programs); i++) {
 		file_write(RECORDING, "older");
 		struct process *target = puppet_start(programs[i]);
-		assert_refusal(MEMSPY("attach", "-o", RECORDING, text_of("%d", target->pid)), 125, "no allocator found");
+		assert_refusal(MEMSPY("attach", "-o", RECORDING, text_of("%d", target->pid)), 125,
+			       "no allocator found");
 		struct process *spy = MEMSPY_RUN(programs[i]);
 		assert_refusal(spy, 125, "its heap was not measured");
 		assert_string_equal(spy->out->str, "ready\n");
 		assert_only_the_old_file_is_there();
 
 		unlink(RECORDING);
-		assert_refusal(i ? MEMSPY_RUN(programs[i]) : MEMSPY("attach", "-o", RECORDING, text_of("%d", target->pid)), 125,
-			       "its mappings are in " RECORDING);
+		assert_refusal(i ? MEMSPY_RUN(programs[i])
+				 : MEMSPY("attach", "-o", RECORDING, text_of("%d", target->pid)),
+			       125, "its mappings are in " RECORDING);
 		FINISH(target, 0);
 		assert_null(value_at(REPORT(RECORDING), "totals"));
 		const char *text = FINISH(MEMSPY("report", RECORDING), 0)->out->str;
@@ -166,14 +176,26 @@ TEST(a_damaged_recording_is_explained)
 	memspy_snapshot(spy, 1);
 	puppet_do(spy, "leak 1 10");
 	FINISH(spy, 0);
-	FINISH(SHELL("poke() { cp " RECORDING " $1; printf \"$3\" | dd of=$1 bs=1 seek=$2 conv=notrunc; }; : >empty;"
-		     "head -c 10 " RECORDING " >header; head -c 20 " RECORDING " >bare; head -c 60 " RECORDING " >first;"
+	FINISH(SHELL("poke() { cp " RECORDING
+		     " $1; printf \"$3\" | dd of=$1 bs=1 seek=$2 conv=notrunc; }; : >empty;"
+		     "head -c 10 " RECORDING " >header; head -c 20 " RECORDING " >bare; head -c 60 " RECORDING
+		     " >first;"
 		     "head -c -9 " RECORDING " >last; poke newer 16 '\\11'; poke early 90 XXXX;"
-		     "poke late $(($(stat -c%%s " RECORDING ") - 30)) XXXX; cat " RECORDING " /etc/passwd >tail"), 0);
+		     "poke late $(($(stat -c%%s " RECORDING ") - 30)) XXXX; cat " RECORDING
+		     " /etc/passwd >tail"),
+	       0);
 	static const char *const causes[][2] = {
-		{ "absent", "No such file" }, { ".", "Is a directory" }, { "empty", "it is empty" }, { "/etc/passwd", "not a memspy recording" },
-		{ "/dev/zero", "not a memspy recording" }, { "header", "cut short" }, { "bare", "no snapshot" }, { "first", "cut short" },
-		{ "newer", "version 9, from a newer memspy" }, { "early", "snapshot 0 is corrupt" }, { "late", "--snapshot 0 reads" },
+		{ "absent", "No such file" },
+		{ ".", "Is a directory" },
+		{ "empty", "it is empty" },
+		{ "/etc/passwd", "not a memspy recording" },
+		{ "/dev/zero", "not a memspy recording" },
+		{ "header", "cut short" },
+		{ "bare", "no snapshot" },
+		{ "first", "cut short" },
+		{ "newer", "version 9, from a newer memspy" },
+		{ "early", "snapshot 0 is corrupt" },
+		{ "late", "--snapshot 0 reads" },
 		{ "tail", "--snapshot 1 reads" },
 	};
 	file_write("report.txt", "older");

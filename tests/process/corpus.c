@@ -16,8 +16,8 @@ static const char *directive(const char *source, const char *name)
 static json_t *record(const struct variant *variant, const char *probes, const char *environment)
 {
 	const char *program = build(variant->source, variant->command);
-	struct process *spy = SHELL("exec env %s %s \"$MEMSPY\" run -o " RECORDING " --probes=%s '%s'", environment,
-				    directive(variant->source, "command"), probes, program);
+	struct process *spy = SHELL("exec env %s %s \"$MEMSPY\" run -o " RECORDING " --probes=%s '%s'",
+				    environment, directive(variant->source, "command"), probes, program);
 	FINISH(spy, (int)strtol(directive(variant->source, "status"), NULL, 10));
 	json_t *report = REPORT(RECORDING);
 	judge(report, spy->out->str);
@@ -39,7 +39,8 @@ static const char *digest(const json_t *report)
 		GString *line = g_string_new(string_at(site, "heap"));
 		for (size_t depth = 0; (frame = frame_of(report, site, depth)); depth++)
 			g_string_append_printf(line, " %s", string_at(frame, "offset"));
-		static const char *const counters[] = { "calls", "bytes", "live_bytes", "peak_bytes", "bytes_at_peak", "temporary" };
+		static const char *const counters[] = { "calls",      "bytes",         "live_bytes",
+							"peak_bytes", "bytes_at_peak", "temporary" };
 		for (size_t j = 0; j < G_N_ELEMENTS(counters); j++)
 			g_string_append_printf(line, " %ld", number_at(site, counters[j]));
 		g_ptr_array_add(lines, g_string_free(line, FALSE));
@@ -71,8 +72,17 @@ static int set_up(void **state G_GNUC_UNUSED)
 
 int main(void)
 {
-	static const char *const repeatable[] = { "libc_api.c", "cxx_new.cpp", "cxx_throw.cpp", "deep.c", "frames.c", "jemalloc_api.c",
-						  "overrides.c", "coroutines.c", "signal_handlers.c", "short_entries.c", NULL };
+	static const char *const repeatable[] = { "libc_api.c",
+						  "cxx_new.cpp",
+						  "cxx_throw.cpp",
+						  "deep.c",
+						  "frames.c",
+						  "jemalloc_api.c",
+						  "overrides.c",
+						  "coroutines.c",
+						  "signal_handlers.c",
+						  "short_entries.c",
+						  NULL };
 	GArray *cases = g_array_new(FALSE, FALSE, sizeof(struct CMUnitTest));
 	g_autofree char *folder = g_build_filename(getenv("TEST_SOURCES"), "corpus", NULL);
 	g_autoptr(GDir) dir = g_dir_open(folder, 0, NULL);
@@ -82,10 +92,12 @@ int main(void)
 		g_file_get_contents(path, &text, NULL, NULL);
 		g_auto(GStrv) lines = g_strsplit(text, "\n", -1);
 		for (size_t i = 0; g_str_has_prefix(lines[i], "// build: "); i++) {
-			struct variant variant = { g_strconcat("corpus/", name, NULL), g_strdup(lines[i] + strlen("// build: ")),
+			struct variant variant = { g_strconcat("corpus/", name, NULL),
+						   g_strdup(lines[i] + strlen("// build: ")),
 						   g_strv_contains(repeatable, name) };
-			struct CMUnitTest test = { g_strdup_printf("%s.%zu", name, i), counts_and_stacks_are_exact, set_up,
-						   test_teardown, g_memdup2(&variant, sizeof variant) };
+			struct CMUnitTest test = { g_strdup_printf("%s.%zu", name, i),
+						   counts_and_stacks_are_exact, set_up, test_teardown,
+						   g_memdup2(&variant, sizeof variant) };
 			g_array_append_val(cases, test);
 		}
 	}

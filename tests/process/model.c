@@ -20,7 +20,8 @@ TEST(each_counter_of_a_site_is_exact)
 	assert_int_equal(number_at(site, "peak_bytes"), 6000);
 	assert_int_equal(number_at(site, "bytes_at_peak"), 500);
 	assert_int_equal(number_at(site, "temporary"), 1);
-	assert_true(json_equal(value_at(site, "size_classes"), json_of("[{\"up_to\":128,\"calls\":10},{\"up_to\":8192,\"calls\":1}]")));
+	assert_true(json_equal(value_at(site, "size_classes"),
+			       json_of("[{\"up_to\":128,\"calls\":10},{\"up_to\":8192,\"calls\":1}]")));
 	assert_int_equal(total_in(report, "leak_others", "bytes_at_peak"), 8000);
 	assert_int_equal(total_in(report, "churn_blocks", "temporary"), 7);
 	assert_null(value_at(only_site_in(report, "churn_blocks"), "oldest_age_ms"));
@@ -107,7 +108,8 @@ TEST(the_interval_appends_snapshots)
 {
 	RUN_PUPPET("--interval", " 10 MS ", puppet_path());
 	struct process *list = NULL;
-	await((list = MEMSPY("report", "--list", RECORDING), process_finish(list) == 0 && count_lines(list->out->str) > 3));
+	await((list = MEMSPY("report", "--list", RECORDING),
+	       process_finish(list) == 0 && count_lines(list->out->str) > 3));
 	assert_contains(list->out->str, "interval");
 	assert_contains(list->err->str, "no closing snapshot");
 }
@@ -119,8 +121,10 @@ TEST(heap_and_rss_are_kept_over_time)
 	puppet_do(spy, "leak 1 %d", SIZE);
 	puppet_do(spy, "touch %d", SIZE);
 	memspy_snapshot(spy, 1);
-	int64_t kernel_bytes = strtol(process_status_field((pid_t)puppet_ask(spy, "pid"), "VmRSS"), NULL, 10) * 1024;
-	assert_in_range(number_at(REPORT(RECORDING), "rss.total_bytes"), kernel_bytes - (1 << 20), kernel_bytes + (1 << 20));
+	int64_t kernel_bytes =
+		strtol(process_status_field((pid_t)puppet_ask(spy, "pid"), "VmRSS"), NULL, 10) * 1024;
+	assert_in_range(number_at(REPORT(RECORDING), "rss.total_bytes"), kernel_bytes - (1 << 20),
+			kernel_bytes + (1 << 20));
 	puppet_do(spy, "release 1");
 	puppet_do(spy, "churn 1 %d", 2 * SIZE);
 	FINISH(spy, 0);
@@ -186,7 +190,8 @@ TEST(a_stack_is_whole_up_to_4096_frames_and_then_cut)
 	json_t *report = REPORT(RECORDING);
 	size_t inlined = 0, around = json_array_size(value_at(report, "sites.0.stack"));
 	for (size_t depth = 0; depth < around; depth++)
-		inlined += json_is_true(value_at(frame_of(report, value_at(report, "sites.0"), depth), "inlined"));
+		inlined +=
+			json_is_true(value_at(frame_of(report, value_at(report, "sites.0"), depth), "inlined"));
 	size_t levels = 4096 - (around - inlined);
 	puppet_do(spy, "descend %zu 100", levels);
 	puppet_do(spy, "descend %zu 1000", levels + 1);

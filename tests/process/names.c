@@ -16,7 +16,8 @@ static int64_t line_of_mark(const char *name)
 
 TEST(inlined_calls_have_their_own_lines)
 {
-	static const char *const builds[] = { "c++ -O2 -g", "clang++ -O2 -g", "c++ -O2 -g -flto", "c++ -O2 -gdwarf-4 -gz",
+	static const char *const builds[] = { "c++ -O2 -g", "clang++ -O2 -g", "c++ -O2 -g -flto",
+					      "c++ -O2 -gdwarf-4 -gz",
 					      "c++ -O2 -g -ffunction-sections -Wl,--gc-sections -no-pie" };
 	static const char *const frames[][2] = { { "shop::innermost(unsigned long)", "innermost" },
 						 { "shop::Cart::middle(unsigned long)", "middle" },
@@ -37,8 +38,10 @@ TEST(inlined_calls_have_their_own_lines)
 TEST(long_templates_are_shortened_in_text_alone)
 {
 	FINISH(MEMSPY_RUN(build("fixtures/names.cpp", "c++ -O2 -g {src} -o {out}")), 0);
-	assert_contains(FINISH(MEMSPY("report", RECORDING), 0)->out->str, "void shop::stock<...>(std::map<...> const&)  ");
-	assert_contains(FINISH(MEMSPY("report", "--format=json", RECORDING), 0)->out->str, "void shop::stock<std::map<std::__cxx11::basic_string<char");
+	assert_contains(FINISH(MEMSPY("report", RECORDING), 0)->out->str,
+			"void shop::stock<...>(std::map<...> const&)  ");
+	assert_contains(FINISH(MEMSPY("report", "--format=json", RECORDING), 0)->out->str,
+			"void shop::stock<std::map<std::__cxx11::basic_string<char");
 }
 
 /** The innermost frame of the puppet's leak. @spy has started it, or is attached to @puppet. */
@@ -83,16 +86,19 @@ TEST(an_uncovered_address_is_module_and_offset)
 	const json_t *frame = leaking_frame_of_run(MEMSPY_RUN("./app"));
 	assert_null(value_at(frame, "function"));
 	const char *offset = string_at(frame, "offset");
-	assert_contains(FINISH(START("addr2line", "-f", "-e", puppet_path(), offset), 0)->out->str, "leak_blocks\n");
+	assert_contains(FINISH(START("addr2line", "-f", "-e", puppet_path(), offset), 0)->out->str,
+			"leak_blocks\n");
 	assert_contains(FINISH(MEMSPY("report", RECORDING), 0)->out->str, text_of("      app+%s\n", offset));
 }
 
 TEST(a_debug_link_is_followed_unless_it_is_stale)
 {
-	const char *programs[] = { puppet_path(), build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--build-id=none") };
+	const char *programs[] = { puppet_path(),
+				   build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--build-id=none") };
 	for (size_t i = 0; i < G_N_ELEMENTS(programs); i++) {
 		split_off_symbols(programs[i]);
-		FINISH(SHELL("objcopy --add-gnu-debuglink=symbols app && mkdir -p .debug && mv symbols .debug"), 0);
+		FINISH(SHELL("objcopy --add-gnu-debuglink=symbols app && mkdir -p .debug && mv symbols .debug"),
+		       0);
 		assert_has_line(leaking_frame_of_run(MEMSPY_RUN("./app")));
 		FINISH(START("objcopy", "--only-keep-debug", programs[!i], ".debug/symbols"), 0);
 		assert_null(value_at(leaking_frame_of_run(MEMSPY_RUN("./app")), "function"));
@@ -103,23 +109,30 @@ TEST(a_debug_file_names_and_finds_the_allocator)
 {
 	split_off_symbols(build("fixtures/puppet.c", PUPPET_BUILD " -static"));
 	assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "symbols", "./app")));
-	assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", "true"), 0)->err->str, "symbols was not used");
+	assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", "true"), 0)->err->str,
+			"symbols was not used");
 }
 
 TEST(mini_debug_info_gives_names)
 {
-	FINISH(SHELL("objcopy --only-keep-debug '%s' mini && strip --strip-debug mini && xz mini && strip '%s' -o app &&"
-		     "objcopy --add-section .gnu_debugdata=mini.xz app", puppet_path(), puppet_path()), 0);
+	FINISH(SHELL("objcopy --only-keep-debug '%s' mini && strip --strip-debug mini && xz mini && strip '%s' "
+		     "-o app &&"
+		     "objcopy --add-section .gnu_debugdata=mini.xz app",
+		     puppet_path(), puppet_path()),
+	       0);
 	assert_string_equal(string_at(leaking_frame_of_run(MEMSPY_RUN("./app")), "function"), "leak_blocks");
 }
 
 TEST(debuginfod_is_asked_only_if_the_environment_says_so)
 {
 	split_off_symbols(puppet_path());
-	FINISH(SHELL("mkdir -p server/buildid/%s && mv symbols server/buildid/%s/debuginfo", build_id(), build_id()), 0);
+	FINISH(SHELL("mkdir -p server/buildid/%s && mv symbols server/buildid/%s/debuginfo", build_id(),
+		     build_id()),
+	       0);
 	assert_null(value_at(leaking_frame_of_run(MEMSPY_RUN("./app")), "function"));
 	assert_has_line(leaking_frame_of_run(
-		SHELL("DEBUGINFOD_URLS=file://$PWD/server DEBUGINFOD_CACHE_PATH=$PWD/cache exec \"$MEMSPY\" run -o " RECORDING " ./app")));
+		SHELL("DEBUGINFOD_URLS=file://$PWD/server DEBUGINFOD_CACHE_PATH=$PWD/cache exec \"$MEMSPY\" "
+		      "run -o " RECORDING " ./app")));
 }
 
 TEST(a_recording_opens_where_the_binaries_are_gone)
@@ -132,7 +145,9 @@ TEST(a_recording_opens_where_the_binaries_are_gone)
 
 static struct process *start_and_replace(const char *prefix)
 {
-	FINISH(SHELL("cp \"$MEMSPY\" . && cp '%s' app && cp $(cc -print-file-name=libc.so.6) . && chmod 777 .", puppet_path()), 0);
+	FINISH(SHELL("cp \"$MEMSPY\" . && cp '%s' app && cp $(cc -print-file-name=libc.so.6) . && chmod 777 .",
+		     puppet_path()),
+	       0);
 	struct process *puppet = puppet_ready(SHELL("exec %s env LD_LIBRARY_PATH=. ./app", prefix));
 	FINISH(SHELL("rm app libc.so.6 && cp /bin/sh app && cp $(cc -print-file-name=libm.so.6) libc.so.6"), 0);
 	return puppet;
@@ -147,7 +162,8 @@ TEST(files_that_were_replaced_on_disk_are_not_mistaken)
 
 TEST(without_root_a_deleted_library_is_read_from_memory)
 {
-	require(NOBODY "true && ! grep -qs '[123]' /proc/sys/kernel/yama/ptrace_scope", "root, and Yama to be off");
+	require(NOBODY "true && ! grep -qs '[123]' /proc/sys/kernel/yama/ptrace_scope",
+		"root, and Yama to be off");
 	struct process *puppet = start_and_replace(NOBODY);
 	struct process *spy = SHELL("exec " NOBODY "./memspy attach -o " RECORDING " %d", puppet->pid);
 	assert_true(process_await_error(spy, "memspy: attached"));
@@ -160,12 +176,16 @@ TEST(a_container_has_its_own_files_and_ids)
 	require("unshare -mpf --mount-proc true", "CAP_SYS_ADMIN");
 	split_off_symbols(puppet_path());
 	const char *id = build_id();
-	file_write("inside.sh", text_of("set -e; mkdir -p root/usr/lib/debug/.build-id/%.2s root/proc; mount -t proc none root/proc\n"
-					"mv symbols root/usr/lib/debug/.build-id/%.2s/%s.debug; mv app root\n"
-					"cp --parents -L $(ldd root/app | grep -o '/[^ ]*') root; exec chroot root /app", id, id, id + 2));
+	file_write("inside.sh",
+		   text_of("set -e; mkdir -p root/usr/lib/debug/.build-id/%.2s root/proc; mount -t proc none "
+			   "root/proc\n"
+			   "mv symbols root/usr/lib/debug/.build-id/%.2s/%s.debug; mv app root\n"
+			   "cp --parents -L $(ldd root/app | grep -o '/[^ ]*') root; exec chroot root /app",
+			   id, id, id + 2));
 	struct process *box = puppet_ready(START("unshare", "-mpf", "sh", "inside.sh"));
 	assert_int_equal(puppet_ask(box, "pid"), 1);
-	pid_t pid = (pid_t)strtol(file_text(text_of("/proc/%d/task/%d/children", box->pid, box->pid)), NULL, 10);
+	pid_t pid =
+		(pid_t)strtol(file_text(text_of("/proc/%d/task/%d/children", box->pid, box->pid)), NULL, 10);
 	struct process *spy = memspy_attach(pid, NULL);
 	puppet_do(box, "threads 2 1 inner");
 	const json_t *frame = leaking_frame(spy, box);
@@ -201,12 +221,15 @@ static const char *stack_by_libunwind(pid_t pid, size_t wanted)
 TEST(libunwind_finds_the_same_frames)
 {
 	// The shell stops itself from deep inside its own evaluator, where it has just allocated.
-	struct process *shell = puppet_ready(SHELL("echo ready; read line; f() { if true; then g; fi; };"
-						   "g() { for i in 1; do eval 'x=%0777d; kill -STOP $$'; done; }; f", 0));
+	struct process *shell =
+		puppet_ready(SHELL("echo ready; read line; f() { if true; then g; fi; };"
+				   "g() { for i in 1; do eval 'x=%0777d; kill -STOP $$'; done; }; f",
+				   0));
 	struct process *spy = memspy_attach(shell->pid, NULL);
 	process_send(shell, "");
 	int snapshots = 0;
-	await((memspy_snapshot(spy, ++snapshots), strstr(file_text(text_of("/proc/%d/syscall", shell->pid)), "62 ")));
+	await((memspy_snapshot(spy, ++snapshots),
+	       strstr(file_text(text_of("/proc/%d/syscall", shell->pid)), "62 ")));
 	memspy_detach(spy);
 	await(process_state(shell->pid) == 'T');
 	json_t *report = REPORT("--by", "largest", RECORDING), *site = NULL, *frame = NULL;
@@ -217,7 +240,8 @@ TEST(libunwind_finds_the_same_frames)
 		const char *ours = "";
 		for (size_t depth = 0; (frame = frame_of(report, site, depth)); depth++)
 			if (!json_is_true(value_at(frame, "inlined")))
-				ours = text_of("%s %03lx", ours, strtoul(string_at(frame, "offset"), NULL, 16) % 4096);
+				ours = text_of("%s %03lx", ours,
+					       strtoul(string_at(frame, "offset"), NULL, 16) % 4096);
 		agreeing += g_str_has_suffix(ours, theirs) != 0;
 	}
 	assert_true(agreeing > 0);

@@ -27,7 +27,8 @@ static struct process *start_attach(const struct process *puppet, const char *pr
 
 static void require_reading_filters(void)
 {
-	require("grep -q 'Seccomp:.0' /proc/self/status && unshare -m true", "CAP_SYS_ADMIN and no seccomp filter");
+	require("grep -q 'Seccomp:.0' /proc/self/status && unshare -m true",
+		"CAP_SYS_ADMIN and no seccomp filter");
 }
 
 /** Copies what another user must be able to run into this test's folder. */
@@ -44,13 +45,18 @@ TEST(a_filter_that_forbids_what_is_needed_is_named)
 		int number, error;
 		const char *name;
 	} filters[] = {
-		{ SYS_memfd_create, 0, "forbids memfd_create()" }, { SYS_mmap, 0, "forbids mmap()" }, { SYS_mmap, EPERM, "forbids mmap()" },
-		{ SYS_madvise, 0, "forbids madvise()" },	   { SYS_futex, 0, "forbids futex()" }, { SYS_gettid, 0, "forbids gettid()" },
+		{ SYS_memfd_create, 0, "forbids memfd_create()" },
+		{ SYS_mmap, 0, "forbids mmap()" },
+		{ SYS_mmap, EPERM, "forbids mmap()" },
+		{ SYS_madvise, 0, "forbids madvise()" },
+		{ SYS_futex, 0, "forbids futex()" },
+		{ SYS_gettid, 0, "forbids gettid()" },
 		{ SYS_munmap, 0, "forbids munmap()" },
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(filters); i++) {
 		struct process *puppet = puppet_start(puppet_path());
-		assert_int_equal(puppet_ask(puppet, text_of("filter %d %d", filters[i].number, filters[i].error)), 0);
+		assert_int_equal(
+			puppet_ask(puppet, text_of("filter %d %d", filters[i].number, filters[i].error)), 0);
 		assert_refusal(try_attach(puppet, "--probes=jump"), 125, filters[i].name);
 		assert_measures(puppet, start_attach(puppet, "--probes=break"));
 		puppet_assert_unharmed(puppet);
@@ -83,7 +89,8 @@ TEST(a_filter_that_comes_later_is_met_by_leaving)
 /** As in a container: memspy has the target's filter too, and so cannot read it. */
 static struct process *attach_from_inside(struct process *puppet)
 {
-	process_send(puppet, text_of("system \"$MEMSPY\" attach --duration 1ms -o " RECORDING " %d", puppet->pid));
+	process_send(puppet,
+		     text_of("system \"$MEMSPY\" attach --duration 1ms -o " RECORDING " %d", puppet->pid));
 	return puppet;
 }
 
@@ -110,7 +117,8 @@ TEST(write_xor_execute_works)
 TEST(another_tracer_is_named)
 {
 	struct process *puppet = puppet_start(puppet_path()), *first = memspy_attach(puppet->pid, NULL);
-	assert_refusal(MEMSPY("attach", text_of("%d", puppet->pid)), 125, text_of("already traced by memspy (%d)", first->pid));
+	assert_refusal(MEMSPY("attach", text_of("%d", puppet->pid)), 125,
+		       text_of("already traced by memspy (%d)", first->pid));
 	assert_string_equal(FINISH(START("ls"), 0)->out->str, RECORDING "\n");
 	memspy_detach(first);
 	puppet_assert_unharmed(puppet);
@@ -119,7 +127,8 @@ TEST(another_tracer_is_named)
 TEST(another_users_process_is_for_root_alone)
 {
 	open_up_for_nobody();
-	struct process *ours = puppet_start(puppet_path()), *theirs = puppet_ready(SHELL("exec " NOBODY "./puppet"));
+	struct process *ours = puppet_start(puppet_path()),
+		       *theirs = puppet_ready(SHELL("exec " NOBODY "./puppet"));
 	assert_refusal(SHELL(NOBODY "./memspy attach %d", ours->pid), 125, "belongs to another user (uid 0)");
 	assert_measures(theirs, start_attach(theirs, probes_option()));
 	puppet_assert_unharmed(theirs);
@@ -128,9 +137,11 @@ TEST(another_users_process_is_for_root_alone)
 TEST(without_root)
 {
 	open_up_for_nobody();
-	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope", "Yama to be off");
+	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope",
+		"Yama to be off");
 	struct process *puppet = puppet_ready(SHELL("exec " NOBODY "./puppet"));
-	const char *attach = text_of("exec " NOBODY "./memspy attach -o " RECORDING " %s %d", probes_option(), puppet->pid);
+	const char *attach =
+		text_of("exec " NOBODY "./memspy attach -o " RECORDING " %s %d", probes_option(), puppet->pid);
 	assert_measures(puppet, SHELL("%s", attach));
 	puppet_do(puppet, "hide");
 	assert_refusal(SHELL("%s", attach), 125, "not dumpable");
@@ -140,7 +151,8 @@ TEST(without_root)
 TEST(a_filter_that_cannot_be_read_is_not_risked)
 {
 	open_up_for_nobody();
-	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope", "Yama to be off");
+	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope",
+		"Yama to be off");
 	struct process *puppet = puppet_ready(SHELL("exec " NOBODY "./puppet"));
 	puppet_do(puppet, "filter %d 0", SYS_memfd_create);
 	assert_refusal(SHELL(NOBODY "./memspy attach %d", puppet->pid), 125, "only with CAP_SYS_ADMIN");
@@ -152,9 +164,12 @@ TEST(yama_is_named)
 	require("unshare -m true", "CAP_SYS_ADMIN");
 	open_up_for_nobody();
 	// A stand-in for the setting, in a mount namespace of its own; what refuses is a capability that only the target has.
-	struct process *puppet = puppet_ready(SHELL("exec " NOBODY "--inh-caps=+kill --ambient-caps=+kill ./puppet"));
-	file_write("inside.sh", text_of("mount -t tmpfs none /proc/sys/kernel && mkdir /proc/sys/kernel/yama &&"
-					"echo 1 >/proc/sys/kernel/yama/ptrace_scope && exec " NOBODY "./memspy attach %d", puppet->pid));
+	struct process *puppet =
+		puppet_ready(SHELL("exec " NOBODY "--inh-caps=+kill --ambient-caps=+kill ./puppet"));
+	file_write("inside.sh",
+		   text_of("mount -t tmpfs none /proc/sys/kernel && mkdir /proc/sys/kernel/yama &&"
+			   "echo 1 >/proc/sys/kernel/yama/ptrace_scope && exec " NOBODY "./memspy attach %d",
+			   puppet->pid));
 	assert_refusal(START("unshare", "-m", "sh", "inside.sh"), 125, "Yama forbids");
 	puppet_assert_unharmed(puppet);
 }

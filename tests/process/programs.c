@@ -31,7 +31,8 @@ static const char *redis_do(const char *command)
 
 static struct process *redis_start(void)
 {
-	struct process *redis = START("redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", "");
+	struct process *redis =
+		START("redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", "");
 	await(strcmp(redis_do("ping"), "PONG\n") == 0);
 	return redis;
 }
@@ -52,8 +53,10 @@ TEST(redis_shows_who_holds_new_values)
 TEST(redis_serves_through_visits)
 {
 	struct process *redis = redis_start();
-	struct process *load = SHELL("n=0; until [ -e stop ]; do redis-benchmark -s redis.sock -q -n 2000 -c 8 incr counter >/dev/null &&"
-				     "redis-benchmark -s redis.sock -q -n 2000 -c 8 -r 9999 -t set,lpush,lpop >/dev/null || exit; n=$((n+2000)); done; echo $n");
+	struct process *load = SHELL("n=0; until [ -e stop ]; do redis-benchmark -s redis.sock -q -n 2000 -c 8 "
+				     "incr counter >/dev/null &&"
+				     "redis-benchmark -s redis.sock -q -n 2000 -c 8 -r 9999 -t set,lpush,lpop "
+				     ">/dev/null || exit; n=$((n+2000)); done; echo $n");
 	visit_often(redis->pid);
 	file_write("stop", "");
 	const char *sent = FINISH(load, 0)->out->str;
@@ -62,7 +65,8 @@ TEST(redis_serves_through_visits)
 
 TEST(python_works_through_visits)
 {
-	assert_works_through_visits(START("env", "PYTHONMALLOC=malloc", "/usr/bin/python3", source_path("fixtures/service.py")));
+	assert_works_through_visits(
+		START("env", "PYTHONMALLOC=malloc", "/usr/bin/python3", source_path("fixtures/service.py")));
 }
 
 TEST(rust_works_through_visits)
@@ -107,14 +111,18 @@ static void assert_generated_code_is_named(struct process *spy, const char *name
 
 TEST(node_frames_are_named_from_its_perf_map)
 {
-	assert_generated_code_is_named(MEMSPY_RUN("node", "--perf-basic-prof", "--interpreted-frames-native-stack", source_path("fixtures/service.js")),
+	assert_generated_code_is_named(MEMSPY_RUN("node", "--perf-basic-prof",
+						  "--interpreted-frames-native-stack",
+						  source_path("fixtures/service.js")),
 				       "growBuffer");
 }
 
 TEST(java_frames_are_named_from_a_map_that_comes_late)
 {
-	assert_generated_code_is_named(MEMSPY_RUN("--interval=50ms", "java", "-XX:-UsePerfData", "-XX:+PreserveFramePointer", "-Xbatch",
-						  "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit", "-cp", java_classes(), "Service"),
+	assert_generated_code_is_named(MEMSPY_RUN("--interval=50ms", "java", "-XX:-UsePerfData",
+						  "-XX:+PreserveFramePointer", "-Xbatch",
+						  "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit",
+						  "-cp", java_classes(), "Service"),
 				       "Service.growBuffer");
 }
 
@@ -133,17 +141,21 @@ static int64_t number_before(const char *text, const char *words)
 TEST(totals_agree_with_valgrind)
 {
 	static const char *const commands[] = {
-		"sqlite3 :memory: 'create table t(a); with recursive g(x) as (select 1 union all select x+1 from g where x<5000) "
+		"sqlite3 :memory: 'create table t(a); with recursive g(x) as (select 1 union all select x+1 "
+		"from g where x<5000) "
 		"insert into t select printf(\"%x\", x*7919) from g; create index i on t(a)'",
 		"lua5.4 -e 'local t = {} for i = 1, 30000 do t[i] = {i, tostring(i)} end'",
 		"/usr/bin/python3 -S -c 'import json; json.loads(json.dumps([str(i) for i in range(20000)]))'",
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
 		const char *environment = "PYTHONMALLOC=malloc PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1";
-		const char *peer = FINISH(SHELL("%s valgrind --undef-value-errors=no %s", environment, commands[i]), 0)->err->str;
+		const char *peer =
+			FINISH(SHELL("%s valgrind --undef-value-errors=no %s", environment, commands[i]), 0)
+				->err->str;
 		FINISH(SHELL("%s \"$MEMSPY\" run -o " RECORDING " %s", environment, commands[i]), 0);
 		json_t *report = REPORT("--top=1", RECORDING);
-		int64_t calls = number_before(peer, " allocs,"), bytes = number_before(peer, " bytes allocated");
+		int64_t calls = number_before(peer, " allocs,"),
+			bytes = number_before(peer, " bytes allocated");
 		assert_in_range(number_at(report, "totals.calls"), calls - calls / 1000, calls + calls / 1000);
 		assert_in_range(number_at(report, "totals.bytes"), bytes - bytes / 1000, bytes + bytes / 1000);
 		assert_int_equal(number_at(report, "capture.incomplete_stacks"), 0);

@@ -15,14 +15,17 @@ TEST(each_key_ranks_by_its_figure)
 {
 	record_three_sites();
 	static const char *const firsts[][2] = {
-		{ "live", "leak_blocks" }, { "total", "churn_blocks" },	    { "calls", "churn_blocks" }, { "largest", "leak_others" },
-		{ " Peak", "leak_others" }, { "temporary", "churn_blocks" }, { "growth", "leak_blocks" },
+		{ "live", "leak_blocks" },    { "total", "churn_blocks" }, { "calls", "churn_blocks" },
+		{ "largest", "leak_others" }, { " Peak", "leak_others" },  { "temporary", "churn_blocks" },
+		{ "growth", "leak_blocks" },
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(firsts); i++) {
 		json_t *report = REPORT("--by", firsts[i][0], "--top", "1", RECORDING);
 		assert_int_equal(json_array_size(value_at(report, "sites")), 1);
-		assert_string_equal(string_at(frame_of(report, value_at(report, "sites.0"), 0), "function"), firsts[i][1]);
-		const char *text = FINISH(MEMSPY("report", RECORDING, "--by", firsts[i][0], "--top=1"), 0)->out->str;
+		assert_string_equal(string_at(frame_of(report, value_at(report, "sites.0"), 0), "function"),
+				    firsts[i][1]);
+		const char *text =
+			FINISH(MEMSPY("report", RECORDING, "--by", firsts[i][0], "--top=1"), 0)->out->str;
 		assert_contains(text, firsts[i][1]);
 		assert_lacks(text, "#2");
 	}
@@ -34,13 +37,15 @@ TEST(the_filter_looks_at_functions_files_and_modules)
 	static const struct {
 		const char *text;
 		size_t sites;
-	} filters[] = { { "LEAK_", 2 }, { "churn_blocks ", 1 }, { "obey", 3 }, { "puppet.c", 3 }, { "libc.so", 3 }, { "absent", 0 } };
+	} filters[] = { { "LEAK_", 2 },    { "churn_blocks ", 1 }, { "obey", 3 },
+			{ "puppet.c", 3 }, { "libc.so", 3 },       { "absent", 0 } };
 	for (size_t i = 0; i < G_N_ELEMENTS(filters); i++) {
 		json_t *report = REPORT("--filter", filters[i].text, RECORDING);
 		assert_int_equal(json_array_size(value_at(report, "sites")), filters[i].sites);
 		assert_int_equal(number_at(report, "totals.calls"), 206);
 	}
-	assert_contains(FINISH(MEMSPY("report", "--filter=leak", RECORDING), 0)->out->str, "2 sites matching \"leak\" with 500 B live");
+	assert_contains(FINISH(MEMSPY("report", "--filter=leak", RECORDING), 0)->out->str,
+			"2 sites matching \"leak\" with 500 B live");
 }
 
 TEST(the_text_has_the_figures_and_the_stack)
@@ -51,17 +56,22 @@ TEST(the_text_has_the_figures_and_the_stack)
 	assert_contains(text, "#1  500 B live (100.0%) in 5 blocks");
 	assert_contains(text, "9.8 KiB in 200 calls, 200 temporary");
 	assert_contains(text, "      main  ");
-	assert_int_equal(number_at(json_of(FINISH(MEMSPY("report", "--list", "--format=JSON", RECORDING), 0)->out->str), "snapshots.0.calls"), 206);
+	assert_int_equal(
+		number_at(json_of(FINISH(MEMSPY("report", "--list", "--format=JSON", RECORDING), 0)->out->str),
+			  "snapshots.0.calls"),
+		206);
 }
 
 TEST(output_goes_whole_or_not_at_all)
 {
 	record_three_sites();
 	file_write("report.txt", "older");
-	assert_refusal(START("prlimit", "--fsize=100", memspy_path(), "report", "-o", "report.txt", RECORDING), 125, "File too large");
+	assert_refusal(START("prlimit", "--fsize=100", memspy_path(), "report", "-o", "report.txt", RECORDING),
+		       125, "File too large");
 	assert_string_equal(file_text("report.txt"), "older");
 	FINISH(MEMSPY("report", "-o", "report.txt", RECORDING), 0);
-	assert_string_equal(file_text("report.txt"), FINISH(SHELL("cat " RECORDING " | \"$MEMSPY\" report /dev/stdin"), 0)->out->str);
+	assert_string_equal(file_text("report.txt"),
+			    FINISH(SHELL("cat " RECORDING " | \"$MEMSPY\" report /dev/stdin"), 0)->out->str);
 	assert_string_equal(FINISH(START("ls"), 0)->out->str, RECORDING "\nreport.txt\n");
 	assert_refusal(SHELL("\"$MEMSPY\" report " RECORDING " >/dev/full"), 125, "No space left");
 
@@ -74,7 +84,9 @@ TEST(output_goes_whole_or_not_at_all)
 TEST(the_targets_text_stays_text)
 {
 	const char *name = "a\033[2J\xff\"\xc2\x9b\xe2\x80\xae";
-	FINISH(START("objcopy", text_of("--redefine-sym=leak_others=%s", name), "--strip-debug", puppet_path(), name), 0);
+	FINISH(START("objcopy", text_of("--redefine-sym=leak_others=%s", name), "--strip-debug", puppet_path(),
+		     name),
+	       0);
 	struct process *spy = RUN_PUPPET(text_of("./%s", name));
 	puppet_do(spy, "threads 1 10 %s", name);
 	const char *outputs[] = { FINISH(spy, 0)->err->str, FINISH(MEMSPY("report", RECORDING), 0)->out->str,
@@ -83,7 +95,8 @@ TEST(the_targets_text_stays_text)
 		for (const char *at = outputs[i]; *at; at++)
 			assert_true(g_ascii_isprint(*at) || strchr("\n\xef\xbf\xbd", *at)); /* with U+FFFD */
 	assert_contains(outputs[1], "      a\\x1b[2J\\xff\"\\xc2\\x9b\\xe2\\x80\\xae  ");
-	assert_int_equal(total_in(json_of(outputs[2]), "a\033[2J\xef\xbf\xbd\"\xc2\x9b\xe2\x80\xae", "bytes"), 30);
+	assert_int_equal(total_in(json_of(outputs[2]), "a\033[2J\xef\xbf\xbd\"\xc2\x9b\xe2\x80\xae", "bytes"),
+			 30);
 }
 
 TEST(a_recording_of_each_released_version_opens)
@@ -101,7 +114,8 @@ TEST(a_recording_of_each_released_version_opens)
 			json_object_update_recursive(merged, value);
 		for (size_t i = 0; i < json_array_size(value); i++)
 			json_object_update_recursive(json_array_get(merged, i), json_array_get(value, i));
-		if (!json_equal(now, merged) || json_array_size(now) != json_array_size(value) || json_typeof(now) != json_typeof(value))
+		if (!json_equal(now, merged) || json_array_size(now) != json_array_size(value) ||
+		    json_typeof(now) != json_typeof(value))
 			fail_msg("\"%s\" has changed", key);
 		json_decref(merged);
 	}
@@ -110,9 +124,12 @@ TEST(a_recording_of_each_released_version_opens)
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
-		CASE(each_key_ranks_by_its_figure),	   CASE(the_filter_looks_at_functions_files_and_modules),
-		CASE(the_text_has_the_figures_and_the_stack), CASE(output_goes_whole_or_not_at_all),
-		CASE(the_targets_text_stays_text),	   CASE(a_recording_of_each_released_version_opens),
+		CASE(each_key_ranks_by_its_figure),
+		CASE(the_filter_looks_at_functions_files_and_modules),
+		CASE(the_text_has_the_figures_and_the_stack),
+		CASE(output_goes_whole_or_not_at_all),
+		CASE(the_targets_text_stays_text),
+		CASE(a_recording_of_each_released_version_opens),
 	};
 	return RUN_CASES(cases);
 }

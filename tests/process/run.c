@@ -6,7 +6,8 @@
 
 TEST(streams_status_and_environment_are_the_programs)
 {
-	const char *script = "cat; echo oops >&2; env; ls /proc/self/fd; ulimit -a; grep -E 'Sig(Blk|Ign)' /proc/self/status; exit 7";
+	const char *script = "cat; echo oops >&2; env; ls /proc/self/fd; ulimit -a; grep -E 'Sig(Blk|Ign)' "
+			     "/proc/self/status; exit 7";
 	struct process *alone = START("sh", "-c", script), *traced = MEMSPY_RUN("sh", "-c", script);
 	process_send(alone, "hello");
 	process_send(traced, "hello");
@@ -43,7 +44,8 @@ TEST(the_default_name_is_private_and_replaces_nothing)
 
 	puppet_do(puppet, "rename ../-a b");
 	FINISH(MEMSPY("attach", "--duration", "1ms", text_of("%d", puppet->pid)), 0);
-	assert_string_equal(string_at(REPORT(text_of("_._-a_b.%d.memspy", puppet->pid)), "process.name"), "../-a b");
+	assert_string_equal(string_at(REPORT(text_of("_._-a_b.%d.memspy", puppet->pid)), "process.name"),
+			    "../-a b");
 }
 
 TEST(a_crash_still_gets_its_last_snapshot)
@@ -112,7 +114,8 @@ TEST(after_the_duration_the_program_runs_on)
 
 TEST(the_programs_output_closes_when_it_closes_it)
 {
-	struct process *pipeline = SHELL("\"$MEMSPY\" run -o " RECORDING " '%s' | { cat; echo closed; }", puppet_path());
+	struct process *pipeline =
+		SHELL("\"$MEMSPY\" run -o " RECORDING " '%s' | { cat; echo closed; }", puppet_path());
 	process_send(puppet_ready(pipeline), "close-output");
 	process_expect(pipeline, "closed");
 	FINISH(pipeline, 0);

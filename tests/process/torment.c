@@ -69,8 +69,9 @@ TEST(being_killed_at_random)
 static struct process *sabotage(const struct process *puppet, int step, const char *mode)
 {
 	const char *saboteur = build("fixtures/saboteur.c", "cc -O2 -shared -fPIC {src} -o {out}");
-	struct process *spy = START("env", text_of("LD_PRELOAD=%s", saboteur), text_of("SABOTAGE_AT=%d", step), mode, memspy_path(),
-				    "attach", "--duration=1ms", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
+	struct process *spy = START("env", text_of("LD_PRELOAD=%s", saboteur), text_of("SABOTAGE_AT=%d", step),
+				    mode, memspy_path(), "attach", "--duration=1ms", "-o", RECORDING,
+				    probes_option(), text_of("%d", puppet->pid));
 	process_finish(spy);
 	return strstr(spy->err->str, "sabotaged") ? spy : NULL;
 }
@@ -93,24 +94,57 @@ TEST(being_killed_at_each_step)
 	FINISH(puppet, 0);
 }
 
+static bool was_refused(const struct process *spy, int step)
+{
+	if (spy->status != 0 && spy->status != 125)
+		fail_msg("at step %d, status %d: %s", step, spy->status, spy->err->str);
+	return !strstr(spy->err->str, "memspy: attached");
+}
+
 TEST(a_failure_at_each_step_of_attaching_is_undone)
 {
-	int step = 1, refusals = 0;
+	int refusals = 0;
 	struct process *puppet = puppet_start(puppet_path());
-	puppet_do(puppet, "busy 1 300");
-	for (const struct process *spy; (spy = sabotage(puppet, step, "SABOTAGE_FAILS=1")); step += setting("STRIDE", 1)) {
-		const char *attached = strstr(spy->err->str, "memspy: attached");
-		if (attached && attached < strstr(spy->err->str, "sabotaged"))
+	const struct process *spy = NULL;
+	for (int step = 1; (spy = sabotage(puppet, step, "SABOTAGE_SPARES_PTRACE=1"));
+	     step += setting("STRIDE", 1)) {
+		if (!was_refused(spy, step) && spy->status != 0)
 			break;
-		if (spy->status != 0 && spy->status != 125)
-			fail_msg("at step %d, status %d: %s", step, spy->status, spy->err->str);
-		refusals += !attached;
-		if (puppet_ask(puppet, "patched") || (!attached && puppet_ask(puppet, "leftovers")))
+		refusals += was_refused(spy, step);
+		if (puppet_ask(puppet, "patched") ||
+		    (was_refused(spy, step) && puppet_ask(puppet, "leftovers")))
 			fail_msg("step %d left something behind: %s", step, spy->err->str);
-		if (attached)
-			memspy_detach(memspy_attach(puppet->pid, NULL));
 	}
 	assert_true(refusals > 5);
+}
+
+TEST(losing_control_of_a_thread_at_each_step_is_survived)
+{
+	int step = 1;
+	struct process *puppet = puppet_start(puppet_path());
+	for (const struct process *spy; (spy = sabotage(puppet, step, "SABOTAGE_FAILS=1"));
+	     step += setting("STRIDE", 1)) {
+		if (was_refused(spy, step))
+			assert_int_equal(puppet_ask(puppet, "patched"), 0);
+		memspy_detach(memspy_attach(puppet->pid, NULL));
+	}
+	assert_true(step > 100);
+	assert_lacks(file_text(text_of("/proc/%d/maps", puppet->pid)), "memfd:memspy");
+	assert_lacks(FINISH(SHELL("ls -l /proc/%d/fd", puppet->pid), 0)->out->str, "memfd");
+	FINISH(puppet, 0);
+}
+
+TEST(a_target_at_its_limits_is_refused_and_left_alone)
+{
+	static const char *const limits[][3] = { { "--nofile=3:", "--nofile=99:", "memfd_create() failed" },
+						 { "--as=20000000:", "--as=unlimited:", "mmap() failed" } };
+	struct process *puppet = puppet_start(puppet_path());
+	for (size_t i = 0; i < G_N_ELEMENTS(limits); i++) {
+		FINISH(SHELL("prlimit --pid %d %s", puppet->pid, limits[i][0]), 0);
+		assert_refusal(MEMSPY("attach", text_of("%d", puppet->pid)), 125, limits[i][2]);
+		FINISH(SHELL("prlimit --pid %d %s", puppet->pid, limits[i][1]), 0);
+	}
+	puppet_assert_unharmed(puppet);
 }
 
 int main(void)
@@ -119,6 +153,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(detaching_again_and_again),
 		CASE(being_killed_at_random),
 		CASE(being_killed_at_each_step),
+		CASE(losing_control_of_a_thread_at_each_step_is_survived),
+		CASE(a_target_at_its_limits_is_refused_and_left_alone),
 		CASES_FOR_BOTH_PROBES(a_failure_at_each_step_of_attaching_is_undone),
 	};
 	return RUN_CASES(cases);

@@ -42,7 +42,8 @@ void puppet_assert_unharmed(struct process *puppet)
 
 struct process *memspy_attach(pid_t pid, const char *option)
 {
-	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", pid), option);
+	struct process *spy =
+		MEMSPY("attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", pid), option);
 	if (!process_await_error(spy, "memspy: attached"))
 		fail_msg("memspy did not attach: %s", spy->err->str);
 	return spy;

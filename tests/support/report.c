@@ -41,7 +41,8 @@ json_t *value_at(const json_t *json, const char *path)
 {
 	g_auto(GStrv) steps = g_strsplit(path, ".", -1);
 	for (char **step = steps; *step; step++)
-		json = json_is_array(json) ? json_array_get(json, strtoul(*step, NULL, 10)) : json_object_get(json, *step);
+		json = json_is_array(json) ? json_array_get(json, strtoul(*step, NULL, 10))
+					   : json_object_get(json, *step);
 	return json_is_null(json) ? NULL : (json_t *)json;
 }
 
@@ -62,7 +63,8 @@ const char *string_at(const json_t *json, const char *path)
 json_t *frame_of(const json_t *report, const json_t *site, size_t depth)
 {
 	const json_t *index = json_array_get(json_object_get(site, "stack"), depth);
-	return index ? json_array_get(json_object_get(report, "frames"), (size_t)json_integer_value(index)) : NULL;
+	return index ? json_array_get(json_object_get(report, "frames"), (size_t)json_integer_value(index))
+		     : NULL;
 }
 
 static const char *function_of(const json_t *frame, int *length)
@@ -93,7 +95,8 @@ static bool is_in(const json_t *report, const json_t *site, const char *function
 		int length = 0;
 		const char *name = function_of(frame_of(report, site, depth), &length);
 		if (!g_strv_contains(wrappers, name))
-			return (size_t)length == strlen(function) && strncmp(name, function, (size_t)length) == 0;
+			return (size_t)length == strlen(function) &&
+			       strncmp(name, function, (size_t)length) == 0;
 	}
 }
 

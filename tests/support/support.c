@@ -66,7 +66,8 @@ int test_teardown(void **state G_GNUC_UNUSED)
 	while (processes->len)
 		g_ptr_array_remove_index(processes, processes->len - 1);
 	const char *remove[] = { "rm", "-rf", folder, NULL };
-	bool removed = chdir("/") == 0 && g_spawn_sync(NULL, (char **)remove, NULL, G_SPAWN_SEARCH_PATH, NULL, NULL, NULL, NULL, NULL, NULL);
+	bool removed = chdir("/") == 0 && g_spawn_sync(NULL, (char **)remove, NULL, G_SPAWN_SEARCH_PATH, NULL,
+						       NULL, NULL, NULL, NULL, NULL);
 	reports_release();
 	g_array_unref(strays);
 	g_ptr_array_unref(processes);
@@ -130,7 +131,8 @@ int setting(const char *name, int otherwise)
 const char *build(const char *source, const char *command)
 {
 	const char *path = source_path(source), *header = source_path("corpus/corpus.h");
-	g_autofree char *digest = g_compute_checksum_for_string(G_CHECKSUM_SHA1, text_of("%s%s%s", command, file_text(path), file_text(header)), -1);
+	g_autofree char *digest = g_compute_checksum_for_string(
+		G_CHECKSUM_SHA1, text_of("%s%s%s", command, file_text(path), file_text(header)), -1);
 	g_autofree char *name = g_path_get_basename(source);
 	name[strcspn(name, ".")] = '\0';
 	const char *place = text_of("%s/%.12s", from_make("TEST_PROGRAMS"), digest);
@@ -138,8 +140,9 @@ const char *build(const char *source, const char *command)
 	g_autoptr(GString) line = g_string_new(command);
 	g_string_replace(line, "{src}", text_of("'%s'", path), 0);
 	g_string_replace(line, "{out}", text_of("'%s'", out), 0);
-	file_write("build.sh", text_of("set -e\ncd '%s'\n[ ! -e done ] || exit 0\nexport CPATH='%s'\n%s\ntouch done\n", place,
-				       source_path("corpus"), line->str));
+	file_write("build.sh",
+		   text_of("set -e\ncd '%s'\n[ ! -e done ] || exit 0\nexport CPATH='%s'\n%s\ntouch done\n",
+			   place, source_path("corpus"), line->str));
 	g_mkdir_with_parents(place, 0755);
 	// Another group of tests may be after the same program.
 	FINISH(START("flock", place, "sh", "build.sh"), 0);
@@ -189,8 +192,9 @@ struct process *process_start(const char *const *argv)
 {
 	struct process *process = g_new0(struct process, 1);
 	g_autoptr(GError) error = NULL;
-	if (!g_spawn_async_with_pipes(NULL, (char **)argv, NULL, G_SPAWN_SEARCH_PATH | G_SPAWN_DO_NOT_REAP_CHILD, prepare_child, NULL,
-				      &process->pid, &process->input, &process->outputs[0], &process->outputs[1], &error))
+	if (!g_spawn_async_with_pipes(
+		    NULL, (char **)argv, NULL, G_SPAWN_SEARCH_PATH | G_SPAWN_DO_NOT_REAP_CHILD, prepare_child,
+		    NULL, &process->pid, &process->input, &process->outputs[0], &process->outputs[1], &error))
 		g_error("%s", error->message);
 	process->status = -1;
 	process->out = g_string_new(NULL);
@@ -218,9 +222,11 @@ static bool read_some(struct process *process, int timeout_ms)
 static void show(const struct process *process)
 {
 	enum { SHOWN_BYTES = 900 };
-	print_error("its output ends: %s\n", process->out->str + (process->out->len - MIN(process->out->len, SHOWN_BYTES)));
+	print_error("its output ends: %s\n",
+		    process->out->str + (process->out->len - MIN(process->out->len, SHOWN_BYTES)));
 	print_error("its errors start: %.*s\n", SHOWN_BYTES, process->err->str);
-	print_error("its errors end: %s\n", process->err->str + (process->err->len - MIN(process->err->len, SHOWN_BYTES)));
+	print_error("its errors end: %s\n",
+		    process->err->str + (process->err->len - MIN(process->err->len, SHOWN_BYTES)));
 }
 
 static const char *await_line(struct process *process, size_t stream, const char *text)
@@ -232,7 +238,8 @@ static const char *await_line(struct process *process, size_t stream, const char
 		const char *end = found ? strchr(found, '\n') : NULL;
 		if (end) {
 			*seen = (size_t)(end + 1 - so_far->str);
-			return text_of("%.*s", (int)(end - found - (ptrdiff_t)strlen(text)), found + strlen(text));
+			return text_of("%.*s", (int)(end - found - (ptrdiff_t)strlen(text)),
+				       found + strlen(text));
 		}
 		if (process->outputs[stream] < 0)
 			return NULL;

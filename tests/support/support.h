@@ -23,7 +23,7 @@ int test_teardown(void **state);
 #define CASES_FOR_BOTH_PROBES(name)                                                                            \
 	{ #name " (jump)", name, test_setup, test_teardown, (void *)"--probes=jump" },                         \
 	{                                                                                                      \
-		#name " (break)", name, test_setup, test_teardown, (void *)"--probes=break"                    \
+#name " (break)", name, test_setup, test_teardown, (void *)"--probes=break"                    \
 	}
 const char *probes_option(void);
 /** Runs those whose names match the pattern in $ONLY, or all. */

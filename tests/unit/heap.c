@@ -46,14 +46,17 @@ static void naive_make(struct naive *naive, int address, struct naive_block bloc
 	naive->peak_bytes = MAX(naive->peak_bytes, naive->live_bytes);
 }
 
-static void feed(struct heap *heap, const struct signature *signature, enum event_kind kind, const struct naive_block *call,
-		 const uint64_t *args)
+static void feed(struct heap *heap, const struct signature *signature, enum event_kind kind,
+		 const struct naive_block *call, const uint64_t *args)
 {
 	// A site is told by its depth.
 	uint32_t frames[SITES];
 	for (int i = 0; i < SITES; i++)
 		frames[i] = LOCATION_UNWINDING_FAILED;
-	const struct raw_event event = { signature ? &signature->spec : NULL, args, frames, (uint16_t)call->thread, 0, (uint16_t)(call->site + 1), kind };
+	const struct raw_event event = {
+		signature ? &signature->spec : NULL, args, frames, (uint16_t)call->thread, 0,
+		(uint16_t)(call->site + 1),          kind
+	};
 	heap_apply(heap, &event, 1, call->born_ms);
 }
 
@@ -65,8 +68,9 @@ static uint64_t address_of(int index)
 static void take_step(struct heap *heap, struct naive *naive, GRand *random, uint64_t now_ms)
 {
 	int at = g_rand_int_range(random, 0, ADDRESSES), to = g_rand_int_range(random, 0, ADDRESSES);
-	struct naive_block call = { 1 + (g_rand_int(random) >> g_rand_int_range(random, 18, 32)), now_ms, g_rand_int_range(random, 0, SITES),
-				    g_rand_int_range(random, 0, THREADS), true };
+	struct naive_block call = { 1 + (g_rand_int(random) >> g_rand_int_range(random, 18, 32)), now_ms,
+				    g_rand_int_range(random, 0, SITES), g_rand_int_range(random, 0, THREADS),
+				    true };
 	// Some sites are seldom used, so that snapshots pass them by.
 	call.site = g_rand_int_range(random, 0, 500) ? call.site % 6 : call.site;
 	if (!naive->blocks[at].live) {
@@ -99,10 +103,13 @@ static void assert_same(const struct snapshot *snap, const struct naive *naive)
 		for (size_t counter = 0; counter <= SITE_TEMPORARY; counter++)
 			assert_int_equal(site->counters[counter], naive->sites[number][counter]);
 		uint64_t oldest_ms = UINT64_MAX, calls[SIZE_CLASSES], sum = 0;
-		for (const struct naive_block *block = naive->blocks; block < naive->blocks + ADDRESSES; block++)
-			oldest_ms = block->live && block->site == number ? MIN(oldest_ms, block->born_ms) : oldest_ms;
+		for (const struct naive_block *block = naive->blocks; block < naive->blocks + ADDRESSES;
+		     block++)
+			oldest_ms = block->live && block->site == number ? MIN(oldest_ms, block->born_ms)
+									 : oldest_ms;
 		if (oldest_ms != UINT64_MAX)
-			assert_in_range(site->counters[SITE_OLDEST_MS], oldest_ms - MIN(oldest_ms, 99), oldest_ms);
+			assert_in_range(site->counters[SITE_OLDEST_MS], oldest_ms - MIN(oldest_ms, 99),
+					oldest_ms);
 		snapshot_class_calls(snap, site, calls);
 		for (size_t class = 0; class < SIZE_CLASSES; class ++)
 			sum += calls[class];
@@ -124,7 +131,8 @@ static void record_random_run(guint32 seed, struct naive *history)
 	struct writer_file *file = writer_open(writer, recording_create(RECORDING, NAME_AS_GIVEN, NULL));
 	struct naive naive = { .last_made = { -1, -1, -1 } };
 	for (int thread = 0; thread < THREADS; thread++)
-		feed(heap, NULL, EVENT_LANE_OPENS, &(struct naive_block){ .thread = thread }, (uint64_t[]){ INT32_MAX - (uint64_t)thread });
+		feed(heap, NULL, EVENT_LANE_OPENS, &(struct naive_block){ .thread = thread },
+		     (uint64_t[]){ INT32_MAX - (uint64_t)thread });
 	for (int step = 1; step <= STEPS; step++) {
 		take_step(heap, &naive, random, (uint64_t)step / 2);
 		if (step % (STEPS / SNAPSHOTS))

@@ -14,9 +14,27 @@ TEST(times_read_as_people_type_them)
 		const char *text;
 		int64_t ms;
 	} times[] = {
-		{ "500ms", 500 }, { "30", 30000 }, { "2s", 2000 }, { "5m", 300000 }, { "1h", 3600000 }, { " 1.5 Min\r\n", 90000 },
-		{ "1h30m", 5400000 }, { ".25", 250 }, { "2 days", 172800000 }, { "", 0 }, { "s", 0 }, { "-1s", 0 }, { "0", 0 }, { "1h30", 0 },
-		{ "1.2.3s", 0 }, { "1e9", 0 }, { "5 5", 0 }, { "1,5s", 0 }, { "99999999999999999999h", 0 }, { "0.1ms", 0 }, { "nan", 0 },
+		{ "500ms", 500 },
+		{ "30", 30000 },
+		{ "2s", 2000 },
+		{ "5m", 300000 },
+		{ "1h", 3600000 },
+		{ " 1.5 Min\r\n", 90000 },
+		{ "1h30m", 5400000 },
+		{ ".25", 250 },
+		{ "2 days", 172800000 },
+		{ "", 0 },
+		{ "s", 0 },
+		{ "-1s", 0 },
+		{ "0", 0 },
+		{ "1h30", 0 },
+		{ "1.2.3s", 0 },
+		{ "1e9", 0 },
+		{ "5 5", 0 },
+		{ "1,5s", 0 },
+		{ "99999999999999999999h", 0 },
+		{ "0.1ms", 0 },
+		{ "nan", 0 },
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(times); i++) {
 		int64_t ms = 0;
@@ -26,7 +44,9 @@ TEST(times_read_as_people_type_them)
 	g_autoptr(GRand) random = g_rand_new_with_seed(1);
 	for (int i = 0; i < 1000; i++) {
 		int64_t expected = g_rand_int_range(random, 1, 100000000), ms = 0;
-		assert_true(parse_time(text_of("%ldh %ldM%ld.%03ld sec", expected / 3600000, expected / 60000 % 60, expected / 1000 % 60, expected % 1000), &ms, NULL));
+		assert_true(parse_time(text_of("%ldh %ldM%ld.%03ld sec", expected / 3600000,
+					       expected / 60000 % 60, expected / 1000 % 60, expected % 1000),
+				       &ms, NULL));
 		assert_int_equal(ms, expected);
 	}
 }
@@ -40,18 +60,25 @@ TEST(maps_are_read_back_as_written)
 	remote_addr at = 0x10000;
 	for (size_t i = 0; i < G_N_ELEMENTS(rows); i++) {
 		struct mapping *row = &rows[i];
-		*row = (struct mapping){ .range.start = at + 4096 * (uint64_t)g_rand_int_range(random, 0, 2), .offset = g_rand_int(random),
-					 .inode = g_rand_int(random), .executable = g_rand_boolean(random), .path = paths[i % 4], .deleted = i % 8 == 6 };
+		*row = (struct mapping){ .range.start = at + 4096 * (uint64_t)g_rand_int_range(random, 0, 2),
+					 .offset = g_rand_int(random),
+					 .inode = g_rand_int(random),
+					 .executable = g_rand_boolean(random),
+					 .path = paths[i % 4],
+					 .deleted = i % 8 == 6 };
 		at = row->range.end = row->range.start + 4096ULL * (g_rand_int(random) / 16 + 1);
-		g_string_append_printf(text, "%lx-%lx r-%cp %08lx fe:01 %lu %s%s%s\nRss: 4 kB\n", row->range.start, row->range.end, row->executable ? 'x' : '-',
-				       row->offset, row->inode, *row->path ? "     " : "", row->path, row->deleted ? " (deleted)" : "");
+		g_string_append_printf(text, "%lx-%lx r-%cp %08lx fe:01 %lu %s%s%s\nRss: 4 kB\n",
+				       row->range.start, row->range.end, row->executable ? 'x' : '-',
+				       row->offset, row->inode, *row->path ? "     " : "", row->path,
+				       row->deleted ? " (deleted)" : "");
 	}
 	g_autoptr(maps) list = maps_parse(g_string_free(text, FALSE));
 	assert_int_equal(list->count, G_N_ELEMENTS(rows));
 	assert_null(maps_find(list, at));
 	for (size_t i = 0; i < G_N_ELEMENTS(rows); i++) {
 		const struct mapping *row = maps_find(list, rows[i].range.end - 1);
-		assert_true(row->range.start == rows[i].range.start && row->offset == rows[i].offset && row->inode == rows[i].inode);
+		assert_true(row->range.start == rows[i].range.start && row->offset == rows[i].offset &&
+			    row->inode == rows[i].inode);
 		assert_true(row->executable == rows[i].executable && row->deleted == rows[i].deleted);
 		assert_string_equal(row->path, rows[i].path);
 	}
@@ -70,11 +97,15 @@ TEST(a_later_line_of_a_perf_map_wins)
 				owners[other] = owners[other] == loser ? 0 : owners[other];
 		for (int at = start; at < start + size; at++)
 			owners[at] = line;
-		const char *text = line % 2 ? text_of("%x %x f %d\n\nno line\n", start, size, line) : text_of(" 0x%016X  0x%X\tf %d \r\n", start, size, line);
-		assert_int_equal(perf_map_parse(map, text_of("%s1 1 half a li", text), strlen(text) + 13), strlen(text));
+		const char *text = line % 2 ? text_of("%x %x f %d\n\nno line\n", start, size, line)
+					    : text_of(" 0x%016X  0x%X\tf %d \r\n", start, size, line);
+		assert_int_equal(perf_map_parse(map, text_of("%s1 1 half a li", text), strlen(text) + 13),
+				 strlen(text));
 	}
 	for (int at = 0; at < SPACE; at++)
-		assert_int_equal(g_strcmp0(perf_map_find(map, (remote_addr)at), owners[at] ? text_of("f %d", owners[at]) : NULL), 0);
+		assert_int_equal(g_strcmp0(perf_map_find(map, (remote_addr)at),
+					   owners[at] ? text_of("f %d", owners[at]) : NULL),
+				 0);
 	perf_map_free(map);
 }
 
@@ -105,10 +136,15 @@ TEST(filters_run_as_in_the_kernel)
 		g_autoptr(GRand) random = g_rand_new_with_seed(seed);
 		// It turns the call getppid(a, b, c) into an error number.
 		struct sock_filter program[HEAD + BODY + 5] = {
-			BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getppid, 1, 0),
-			BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW), BPF_STMT(BPF_ST, 3),
-			[HEAD + BODY] = BPF_STMT(BPF_MISC | BPF_TAX, 0), BPF_STMT(BPF_ALU | BPF_MUL | BPF_K, 0x9e3779b9),
-			BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 25), BPF_STMT(BPF_ALU | BPF_OR | BPF_K, SECCOMP_RET_ERRNO | 128), BPF_STMT(BPF_RET | BPF_A, 0),
+			BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+			BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getppid, 1, 0),
+			BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+			BPF_STMT(BPF_ST, 3),
+			[HEAD + BODY] = BPF_STMT(BPF_MISC | BPF_TAX, 0),
+			BPF_STMT(BPF_ALU | BPF_MUL | BPF_K, 0x9e3779b9),
+			BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 25),
+			BPF_STMT(BPF_ALU | BPF_OR | BPF_K, SECCOMP_RET_ERRNO | 128),
+			BPF_STMT(BPF_RET | BPF_A, 0),
 		};
 		for (size_t i = 0; i < BODY; i++)
 			program[HEAD + i] = random_step(random);
@@ -118,12 +154,15 @@ TEST(filters_run_as_in_the_kernel)
 		pid_t child = fork();
 		if (child == 0) {
 			prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-			prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ G_N_ELEMENTS(program), program });
-			_exit((int)-arch_syscall(SYS_getppid, (long)data.args[0], (long)data.args[1], (long)data.args[2], 0));
+			prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+			      &(struct sock_fprog){ G_N_ELEMENTS(program), program });
+			_exit((int)-arch_syscall(SYS_getppid, (long)data.args[0], (long)data.args[1],
+						 (long)data.args[2], 0));
 		}
 		int status = 0;
 		assert_int_equal(waitpid(child, &status, 0), child);
-		assert_int_equal(seccomp_filter_run(program, G_N_ELEMENTS(program), &data), SECCOMP_RET_ERRNO | (unsigned)WEXITSTATUS(status));
+		assert_int_equal(seccomp_filter_run(program, G_N_ELEMENTS(program), &data),
+				 SECCOMP_RET_ERRNO | (unsigned)WEXITSTATUS(status));
 	}
 }
 
@@ -131,12 +170,16 @@ TEST(names_are_shortened_without_losing_their_shape)
 {
 	static const char *const names[][2] = {
 		{ "f<int>(int)", "f<int>(int)" },
-		{ "std::vector<std::pair<int, long>, std::allocator<int> >::grow(int)", "std::vector<...>::grow(int)" },
-		{ "Stream<Buffer<char, Traits<char> > >::operator<<(Text<char>)", "Stream<...>::operator<<(Text<...>)" },
+		{ "std::vector<std::pair<int, long>, std::allocator<int> >::grow(int)",
+		  "std::vector<...>::grow(int)" },
+		{ "Stream<Buffer<char, Traits<char> > >::operator<<(Text<char>)",
+		  "Stream<...>::operator<<(Text<...>)" },
 		{ "Pointer<Thing<unsigned long long, bool> >::operator->()", "Pointer<...>::operator->()" },
 		{ "<Vec<alloc::string::String, Global> as Clone>::clone", "<Vec<...> as Clone>::clone" },
-		{ "(anonymous namespace)::parse(char const*, unsigned long)", "(anonymous namespace)::parse(...)" },
-		{ "a name from a JIT with one lonely<bracket in it", "a name from a JIT with one lonely<bracket in it" },
+		{ "(anonymous namespace)::parse(char const*, unsigned long)",
+		  "(anonymous namespace)::parse(...)" },
+		{ "a name from a JIT with one lonely<bracket in it",
+		  "a name from a JIT with one lonely<bracket in it" },
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(names); i++) {
 		g_autofree char *shortened = shorten_function(names[i][0], 40);
@@ -166,8 +209,11 @@ TEST(escaped_text_has_nothing_that_a_terminal_acts_on)
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
-		CASE(times_read_as_people_type_them), CASE(maps_are_read_back_as_written), CASE(a_later_line_of_a_perf_map_wins),
-		CASE(filters_run_as_in_the_kernel), CASE(names_are_shortened_without_losing_their_shape),
+		CASE(times_read_as_people_type_them),
+		CASE(maps_are_read_back_as_written),
+		CASE(a_later_line_of_a_perf_map_wins),
+		CASE(filters_run_as_in_the_kernel),
+		CASE(names_are_shortened_without_losing_their_shape),
 		CASE(escaped_text_has_nothing_that_a_terminal_acts_on),
 	};
 	return RUN_CASES(cases);

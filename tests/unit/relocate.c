@@ -4,7 +4,14 @@
 
 #include <sys/mman.h>
 
-enum { AREA_BYTES = 1 << 16, DATA_AT = 0, POINTER_AT = 8, HELPER_AT = 32, FUNCTION_AT = 256, STUB_AT = 1 << 15 };
+enum {
+	AREA_BYTES = 1 << 16,
+	DATA_AT = 0,
+	POINTER_AT = 8,
+	HELPER_AT = 32,
+	FUNCTION_AT = 256,
+	STUB_AT = 1 << 15
+};
 
 struct maker {
 	uint8_t *area;
@@ -107,7 +114,8 @@ static void patch(struct arch_patch made)
 
 TEST(a_patched_function_computes_the_same)
 {
-	uint8_t *area = mmap(NULL, AREA_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	uint8_t *area =
+		mmap(NULL, AREA_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	const struct arch_code code = { area, (uintptr_t)area, FUNCTION_AT + 512 };
 	const remote_addr stub = code.address + STUB_AT;
 	int planned = 0, hops = 0, long_moves = 0, refused = 0;
@@ -160,14 +168,16 @@ static size_t read_code(void *data, remote_addr address, void *buffer, size_t si
 
 static bool derive(const uint8_t *bytes, size_t size, struct arch_derived_frame *frame)
 {
-	return arch_derive_frame(read_code, &(struct arch_code){ bytes, 0, size }, 1, true, (struct remote_range){ 0 }, frame);
+	return arch_derive_frame(read_code, &(struct arch_code){ bytes, 0, size }, 1, true,
+				 (struct remote_range){ 0 }, frame);
 }
 
 TEST(a_frame_is_read_from_its_epilogue)
 {
 	struct arch_derived_frame frame;
 	/* push %rax; pop %rcx; jne +2; ud2; add $24, %rsp; pop %rbx; pop %rbp; ret */
-	static const uint8_t plain[] = { 0, 0x50, 0x59, 0x75, 2, 0x0f, 0x0b, 0x48, 0x83, 0xc4, 24, 0x5b, 0x5d, 0xc3 };
+	static const uint8_t plain[] = { 0,    0x50, 0x59, 0x75, 2,    0x0f, 0x0b,
+					 0x48, 0x83, 0xc4, 24,   0x5b, 0x5d, 0xc3 };
 	assert_true(derive(plain, sizeof plain, &frame) && !frame.from_fp);
 	assert_int_equal(frame.cfa_offset, 48);
 	assert_true(frame.saved_at[0] == -24 && frame.saved_at[1] == -16 && frame.saved_at[2] == 0);
