@@ -238,12 +238,11 @@ void session_attach(struct session *session)
 	GError *failure = NULL;
 	session->attached = session->has_run = true;
 	take_sample(session);
-	if (!plan_probes(session, &failure)) {
-		handle_failure(session, failure);
-	} else if (!has_allocator(session) && !probes_await_loader(session->probes)) {
+	bool planned = plan_probes(session, &failure);
+	if (planned && !has_allocator(session) && !probes_await_loader(session->probes)) {
 		facts_note_mappings(session);
 		session_end(session, NULL);
-	} else if (!place_probes(session, &failure)) {
+	} else if (!planned || !place_probes(session, &failure)) {
 		handle_failure(session, failure);
 	}
 }

@@ -145,8 +145,8 @@ static bool give_back(struct injection *injection, struct report *report, GError
 static bool run_call(struct injection *injection, const struct arch_syscall *call, bool opens, long *result,
 		     GError **error)
 {
-	g_auto(child_signal_guard) guard = child_signal_block();
-	struct report report;
+	BLOCK_CHILD_SIGNAL();
+	struct report report = { 0 };
 	struct arch_regs regs;
 	for (int signals = 0; signals < MAX_SIGNALS; signals++) {
 		regs = injection->saved;
@@ -224,7 +224,7 @@ static bool return_thread(struct injection *injection, GError **error)
 		return true;
 	// From a system call's stop, the kernel would not restart the thread's own call. From this stop it
 	// does.
-	g_auto(child_signal_guard) guard = child_signal_block();
+	BLOCK_CHILD_SIGNAL();
 	struct report report;
 	if (ptrace(PTRACE_INTERRUPT, injection->tid, 0, 0) != 0 && errno != ESRCH)
 		return fail_with_errno(error, "cannot interrupt thread %d", injection->tid);

@@ -60,7 +60,7 @@ struct target *launch_start(struct launch *launch, GError **error)
 		return NULL;
 	}
 	g_auto(descriptor) socket = launch->socket;
-	g_auto(child_signal_guard) guard = child_signal_block();
+	BLOCK_CHILD_SIGNAL();
 	send(socket, "", 1, MSG_NOSIGNAL);
 	struct report report;
 	while (target->state == TARGET_ALIVE)

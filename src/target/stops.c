@@ -207,7 +207,7 @@ bool thread_claim_first_stop(struct thread *thread)
 /** Waits until the only thread of @process is held or gone. Nothing can make that take long. */
 static void settle(struct target *process)
 {
-	g_auto(child_signal_guard) guard = child_signal_block();
+	BLOCK_CHILD_SIGNAL();
 	int64_t deadline_us = g_get_monotonic_time() + BIRTH_LIMIT_US;
 	struct report report;
 	for (const struct thread *thread; (thread = thread_find(process->pid)) &&

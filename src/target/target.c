@@ -280,7 +280,7 @@ static GArray *interrupt_running(struct target *target)
 /** Returns 0 once all threads are held, else one that has not stopped in time. */
 static pid_t hold_all(struct target *target)
 {
-	g_auto(child_signal_guard) guard = child_signal_block();
+	BLOCK_CHILD_SIGNAL();
 	int64_t deadline_us = g_get_monotonic_time() + STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND;
 	target_begin_pause(target);
 	for (;;) {

@@ -104,11 +104,12 @@ void thread_continue(struct thread *thread, int signal);
 /** Answers the first stop of a new thread, if that came before the thread was known. */
 bool thread_claim_first_stop(struct thread *thread);
 
-/** Blocks SIGCHLD for its scope. */
 typedef sigset_t child_signal_guard;
 child_signal_guard child_signal_block(void);
 void child_signal_unblock(child_signal_guard *guard);
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(child_signal_guard, child_signal_unblock)
+/** To the end of the scope. */
+#define BLOCK_CHILD_SIGNAL() G_GNUC_UNUSED g_auto(child_signal_guard) guard = child_signal_block()
 
 enum { SYSCALL_STOP_SIGNAL = SIGTRAP | 0x80 };
 

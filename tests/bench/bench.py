@@ -84,7 +84,7 @@ def commands():
         a, b = medians(ours, peer, runs=runs)
         row(name, f"{a * 1000:.0f} ms", f"{b * 1000:.0f} ms ({peer[0]})", f"1/{b / a:.1f}")
 
-    compare("run true", traced(["true"]), ["heaptrack", "-o", "peer", "true"])
+    compare("run true", traced(["true"]), ["heaptrack", "-o", "peer", "/bin/true"])
     for name, argv in (("ls", ["ls"]), ("python", workloads()["python"])):
         run(*traced(argv))
         run("heaptrack", "-o", name, *argv)

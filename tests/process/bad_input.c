@@ -65,7 +65,7 @@ TEST(a_program_that_cannot_run_gives_126_or_127)
 	file_write(RECORDING, "older");
 	assert_refusal(MEMSPY_RUN("no-such-program"), 127, "cannot run no-such-program: No such file");
 	assert_refusal(MEMSPY("run", "./absent"), 127, "No such file");
-	assert_refusal(MEMSPY_RUN("./" RECORDING), 126, "Permission denied");
+	assert_refusal(MEMSPY_RUN(text_of("./%s", RECORDING)), 126, "Permission denied");
 	assert_refusal(MEMSPY_RUN("/"), 126, "cannot run /");
 	assert_only_the_old_file_is_there();
 }

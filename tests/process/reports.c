@@ -83,7 +83,7 @@ TEST(output_goes_whole_or_not_at_all)
 
 TEST(the_targets_text_stays_text)
 {
-	const char *name = "a\033[2J\xff\"\xc2\x9b\xe2\x80\xae";
+	const char *name = "a\033[2J\xff\"\xc2\x9b\xe2\x80\xa8";
 	FINISH(START("objcopy", text_of("--redefine-sym=leak_others=%s", name), "--strip-debug", puppet_path(),
 		     name),
 	       0);
@@ -94,8 +94,8 @@ TEST(the_targets_text_stays_text)
 	for (size_t i = 0; i < G_N_ELEMENTS(outputs); i++)
 		for (const char *at = outputs[i]; *at; at++)
 			assert_true(g_ascii_isprint(*at) || strchr("\n\xef\xbf\xbd", *at)); /* with U+FFFD */
-	assert_contains(outputs[1], "      a\\x1b[2J\\xff\"\\xc2\\x9b\\xe2\\x80\\xae  ");
-	assert_int_equal(total_in(json_of(outputs[2]), "a\033[2J\xef\xbf\xbd\"\xc2\x9b\xe2\x80\xae", "bytes"),
+	assert_contains(outputs[1], "      a\\x1b[2J\\xff\"\\xc2\\x9b\\xe2\\x80\\xa8  ");
+	assert_int_equal(total_in(json_of(outputs[2]), "a\033[2J\xef\xbf\xbd\"\xc2\x9b\xe2\x80\xa8", "bytes"),
 			 30);
 }
 

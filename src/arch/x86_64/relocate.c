@@ -238,8 +238,7 @@ static void emit_call(struct emitter *emitter, const struct instruction *instruc
 	} else {
 		emit_copy(emitter, instruction);
 		// ff /2 is a call, ff /4 the jump with the same operand.
-		emitter->out->data[emitter->out->len - length + instruction->info.raw.modrm.offset] ^= (2 ^ 4)
-												       << 3;
+		emitter->out->data[emitter->out->len - length + instruction->info.raw.modrm.offset] ^= (0x2 ^ 0x4) << 3;
 	}
 	emit(emitter, &instruction->next, sizeof instruction->next);
 }
