@@ -6,11 +6,11 @@ CFLAGS ?= -O2 -g
 OBJCOPY ?= objcopy
 PKG_CONFIG ?= pkg-config
 
-LIBRARIES := glib-2.0 libdw libelf jansson libzstd zlib
+LIBRARIES := glib-2.0 libdw libelf jansson libzstd zlib ncursesw libprotobuf-c
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wstrict-prototypes \
 	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
-BASE_FLAGS = -std=gnu11 -D_GNU_SOURCE -Isrc
-LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES)))
+BASE_FLAGS = -std=gnu11 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated
+LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(filter -I%,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES))))
 LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -liberty -lm -pthread
 
 # The recorder runs inside the target, so neither CFLAGS nor a distribution's defaults may reach it.
@@ -18,8 +18,8 @@ RECORDER_FLAGS := -O2 -ffreestanding -fno-builtin -fPIE -mgeneral-regs-only -fno
 	-fcf-protection=none -fno-asynchronous-unwind-tables -fno-jump-tables -fomit-frame-pointer -U_FORTIFY_SOURCE
 
 RECORDER_SOURCES := $(wildcard src/recorder/*.c)
-SOURCES := $(filter-out $(RECORDER_SOURCES),$(wildcard src/*/*.[cS] src/arch/*/*.[cS]))
-OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+SOURCES := $(filter-out $(RECORDER_SOURCES),$(wildcard src/*/*.[cS] src/arch/*/*.[cS] ui/*.c))
+OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/generated/profile.pb-c.o
 RECORDER_OBJECTS := $(RECORDER_SOURCES:%=$(BUILD)/%.o)
 
 .PHONY: all install uninstall clean
@@ -30,7 +30,7 @@ all: $(BUILD)/memspy
 $(BUILD)/memspy: $(OBJECTS)
 	$(CC) $(CFLAGS) $(SANITIZE) $(LDFLAGS) $^ $(LIBRARY_LIBS) $(LDLIBS) -o $@
 
-$(BUILD)/src/%.c.o: src/%.c Makefile
+$(BUILD)/%.c.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(CC) $(BASE_FLAGS) $(LIBRARY_FLAGS) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE) -MMD -MP -c $< -o $@
 
@@ -49,6 +49,18 @@ $(BUILD)/recorder.bin: $(BUILD)/recorder.elf
 	$(OBJCOPY) -O binary -j .text $< $@
 
 $(BUILD)/src/probes/recorder_image.S.o: $(BUILD)/recorder.bin
+
+$(BUILD)/src/report/web.S.o: $(wildcard src/report/web/*)
+
+$(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: src/report/%.proto
+	@mkdir -p $(@D)
+	protoc-c --proto_path=$(<D) --c_out=$(@D) $<
+
+$(BUILD)/generated/%.o: $(BUILD)/generated/%.c
+	$(CC) $(LIBRARY_FLAGS) $(CPPFLAGS) $(CFLAGS) -c $< -o $@
+
+$(BUILD)/src/report/pprof.c.o: $(BUILD)/generated/profile.pb-c.h
+.SECONDARY: $(BUILD)/generated/profile.pb-c.c
 
 INSTALLED := bin/memspy share/man/man1/memspy.1 share/man/man5/memspy-recording.5
 

@@ -4,7 +4,7 @@ set -eu
 
 # PACKAGE:COMMAND means that any COMMAND on the PATH will do.
 build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdw-dev libelf-dev libglib2.0-dev libiberty-dev
-	libjansson-dev libzstd-dev libzydis-dev zlib1g-dev"
+	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
 demo="sqlite3:sqlite3"
 bench="heaptrack:heaptrack lua5.4:lua5.4 python3 sqlite3:sqlite3 valgrind:valgrind"
 fuzz="clang:clang libclang-rt-dev zstd:zstd"

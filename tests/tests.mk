@@ -82,7 +82,7 @@ run-fuzzer-%: $(BUILD)/fuzz/%
 	@G_SLICE=always-malloc $< $(FUZZ_LIMIT) -timeout=20 -artifact_prefix=$<. $<.corpus >$<.log 2>&1 || { tail -40 $<.log; exit 1; }
 	@echo "fuzzer $*: $$(tail -1 $<.log)"
 
-FORMATTED := $(shell find src tests -name '*.[ch]' -o -name '*.cpp')
+FORMATTED := $(shell find src ui tests -name '*.[ch]' -o -name '*.cpp')
 TIDIED := $(filter-out %.h,$(FORMATTED))
 
 lint:

@@ -2,9 +2,8 @@
 #include "allocators/entry_points.h"
 
 // Also for the nothrow forms, which may share their code with the others or catch what those throw.
-const struct signature sig_new = { { .arg_count = 1, .at_return = true, .may_throw = true },
-				   OP_ALLOC,
-				   .size = ARG0 };
+const struct signature sig_new = { { .arg_count = 1, .at_return = true, .may_throw = true, .size = ARG0 },
+				   .operation = OP_ALLOC };
 
 #define FORMS(name, signature)                                                                                 \
 	{ name, signature }, { name "RKSt9nothrow_t", signature }, { name "St11align_val_t", signature },      \

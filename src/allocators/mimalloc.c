@@ -4,20 +4,22 @@
 #define RETURNS(args) .arg_count = (args), .at_return = true
 #define RESIZES(args, block_arg) RETURNS(args), .at_entry = true, .needed_arg = (block_arg)
 
-static const struct signature sig_new_n = {
-	{ RETURNS(2), .may_throw = true }, OP_ALLOC, .size = ARG1, .count = ARG0
-};
+static const struct signature sig_new_n = { { RETURNS(2), .may_throw = true, .size = ARG1, .count = ARG0 },
+					    .operation = OP_ALLOC };
 static const struct signature sig_reallocf = {
-	{ RESIZES(2, ARG0) }, OP_RESIZE, .size = ARG1, .block = ARG0, .null_frees = true
+	{ RESIZES(2, ARG0), .size = ARG1 }, .operation = OP_RESIZE, .block = ARG0, .null_frees = true
 };
-static const struct signature sig_expand = { { RETURNS(2) }, OP_RESIZE_IN_PLACE, .size = ARG1, .block = ARG0 };
-static const struct signature sig_heap_calloc = { { RETURNS(3) }, OP_ALLOC, .size = ARG2, .count = ARG1 };
-static const struct signature sig_heap_realloc = {
-	{ RESIZES(3, ARG1) }, OP_RESIZE, .size = ARG2, .block = ARG1
-};
-static const struct signature sig_heap_reallocn = {
-	{ RESIZES(4, ARG1) }, OP_RESIZE, .size = ARG3, .count = ARG2, .block = ARG1
-};
+static const struct signature sig_expand = { { RETURNS(2), .size = ARG1, .needs_every_block = true },
+					     .operation = OP_RESIZE_IN_PLACE,
+					     .block = ARG0 };
+static const struct signature sig_heap_calloc = { { RETURNS(3), .size = ARG2, .count = ARG1 },
+						  .operation = OP_ALLOC };
+static const struct signature sig_heap_realloc = { { RESIZES(3, ARG1), .size = ARG2 },
+						   .operation = OP_RESIZE,
+						   .block = ARG1 };
+static const struct signature sig_heap_reallocn = { { RESIZES(4, ARG1), .size = ARG3, .count = ARG2 },
+						    .operation = OP_RESIZE,
+						    .block = ARG1 };
 
 #define ALIGNED_FORMS(name, signature)                                                                         \
 	{ name "_aligned", signature },                                                                        \
@@ -41,6 +43,7 @@ static const struct entry_point extras[] = {
 	ALIGNED_FORMS("mi_realloc", &sig_realloc),
 	ALIGNED_FORMS("mi_rezalloc", &sig_realloc),
 	ALIGNED_FORMS("mi_recalloc", &sig_reallocarray),
+	{ "mi_collect", &sig_trim },
 	{ "mi_free_size", &sig_free },
 	{ "mi_free_size_aligned", &sig_free },
 	{ "mi_free_aligned", &sig_free },

@@ -23,9 +23,15 @@ static const struct prefix {
 	{ "tc_", &tcmalloc_allocator },
 };
 
+static const char *joined(const char *prefix, const char *name)
+{
+	g_autofree char *full = g_strconcat(prefix, name, NULL);
+	return g_intern_string(full);
+}
+
 static void want(GHashTable *wanted, const char *prefix, const char *name)
 {
-	g_hash_table_add(wanted, g_strconcat(prefix, name, NULL));
+	g_hash_table_add(wanted, (void *)joined(prefix, name));
 }
 
 static void want_table(GHashTable *wanted, const char *prefix, const struct entry_point *table)
@@ -43,6 +49,7 @@ static GHashTable *wanted_names(void)
 	wanted = g_hash_table_new(g_str_hash, g_str_equal);
 	want_table(wanted, "", cxx_operators);
 	want_table(wanted, "", mapping_functions);
+	want_table(wanted, "", libc_mapping_functions);
 	for (size_t p = 0; p < G_N_ELEMENTS(prefixes); p++) {
 		want_table(wanted, prefixes[p].text, malloc_family);
 		for (size_t a = 0; a < G_N_ELEMENTS(allocators); a++) {
@@ -113,9 +120,10 @@ static void request(struct search *search, const char *prefix, const struct entr
 			return;
 		}
 	}
-	struct probe_request made = { spec, g_strconcat(prefix, entry->name, NULL), symbol->range };
+	struct probe_request made = { spec, joined(prefix, entry->name), symbol->range };
 	g_array_append_val(requests, made);
-	g_array_append_val(search->survey->plumbing, symbol->range);
+	if (!spec->inner)
+		g_array_append_val(search->survey->plumbing, symbol->range);
 }
 
 /** Returns whether it has found any. */
@@ -127,7 +135,7 @@ static bool request_table(struct search *search, const char *prefix, const struc
 		const struct symbol *symbol = find(search, prefix, table->name);
 		if (symbol && (local_too || !symbol->local)) {
 			request(search, prefix, table, symbol);
-			any = true;
+			any |= !table->signature->spec.inner;
 		}
 	}
 	return any;
@@ -143,6 +151,32 @@ static bool request_allocator(struct search *search, const struct allocator *all
 		any |= request_table(search, prefixes[p].text, allocator->extras, true);
 	}
 	return any;
+}
+
+/** Such as "5.3.0-0-g54eaed1d8b56b1aa528be3bdd1877e59c56fa90c". It survives stripping and static linking. */
+static const char *find_jemalloc_version(const struct image *image)
+{
+	static const char sign[] = "<jemalloc>: ";
+	if (!image_search(image, false, 0, sign, strlen(sign)))
+		return NULL;
+	g_autoptr(GRegex) form =
+		g_regex_new("[0-9]+\\.[0-9]+\\.[0-9]+-[0-9]+-g[0-9a-z_]+$", G_REGEX_RAW, 0, NULL);
+	for (remote_addr at = 0; (at = image_search(image, false, at + 1, "-g", 2));) {
+		size_t size_bytes = 0;
+		char text[2 * MAX_NAME_BYTES] = "";
+		remote_addr start = at;
+		while (at - start < MAX_NAME_BYTES / 4 && *image_bytes(image, start - 1, &size_bytes) &&
+		       size_bytes)
+			start--;
+		const uint8_t *bytes = image_bytes(image, start, &size_bytes);
+		memcpy(text, bytes, MIN(size_bytes, sizeof text - 1));
+		g_autoptr(GMatchInfo) match = NULL;
+		if (g_regex_match(form, text, 0, &match)) {
+			g_autofree char *version = g_match_info_fetch(match, 0);
+			return g_intern_string(version);
+		}
+	}
+	return "of unknown version";
 }
 
 void allocators_survey(const struct loaded_module *module, struct survey *survey)
@@ -169,8 +203,14 @@ void allocators_survey(const struct loaded_module *module, struct survey *survey
 		survey->allocator = "custom";
 		own_operators = plain_malloc;
 	}
+	if (survey->allocator ? !survey->allocator_is_libc : module->is_program)
+		survey->jemalloc_version = find_jemalloc_version(module->image);
+	if (survey->jemalloc_version && survey->allocator)
+		survey->allocator = jemalloc_allocator.name;
 	if (own_operators)
 		request_table(&search, "", cxx_operators, true);
+	if (survey->is_libc)
+		request_table(&search, "", libc_mapping_functions, true);
 	if (survey->allocator || survey->is_libc)
 		request_table(&search, "", mapping_functions, survey->is_libc);
 	g_autofree char *file = g_path_get_basename(module->module->path);

@@ -3,6 +3,8 @@
 
 static const struct entry_point extras[] = {
 	{ "tc_malloc_skip_new_handler", &sig_malloc },
+	{ "MallocExtension_ReleaseFreeMemory", &sig_trim },
+	{ "MallocExtension_ReleaseToSystem", &sig_trim },
 	{ "tc_new", &sig_new },
 	{ "tc_new_nothrow", &sig_new },
 	{ "tc_new_aligned", &sig_new },

@@ -32,10 +32,15 @@ extern const uint8_t arch_kept_regs[ARCH_KEPT_REGS];
 remote_addr arch_pc(const struct arch_regs *regs);
 void arch_set_pc(struct arch_regs *regs, remote_addr pc);
 remote_addr arch_sp(const struct arch_regs *regs);
+void arch_set_sp(struct arch_regs *regs, remote_addr sp);
 remote_addr arch_thread_pointer_of(const struct arch_regs *regs);
 /** Whether the recorder may use arch_thread_pointer(). */
 bool arch_thread_pointer_is_readable(void);
 bool arch_regs_are_native(const struct arch_regs *regs);
+void arch_regs_to_dwarf(const struct arch_regs *regs, uint64_t dwarf[ARCH_DWARF_REGS]);
+/** Appends, as uint64_t, whatever the stopped thread @tid may hold a pointer in. With a @tid of 0, only @regs.
+ */
+void arch_all_registers(pid_t tid, const struct arch_regs *regs, GArray *words);
 void arch_kept_to_dwarf(const struct arch_kept_regs *kept, uint64_t dwarf[ARCH_DWARF_REGS]);
 
 /* System calls */
@@ -64,6 +69,24 @@ remote_addr arch_injector_name(remote_addr injector);
 void arch_injector_aim(struct arch_regs *regs, remote_addr injector, const struct arch_syscall *call,
 		       bool opens, int open_fd);
 
+/** Code that repeats a system call, adds an earlier result to its own, and goes on behind the first call. */
+enum { ARCH_CONTINUATION_BYTES = 32, ARCH_CONTINUATION_SPARE_BYTES = 256 };
+extern const uint8_t arch_continuation_code[ARCH_CONTINUATION_BYTES];
+
+/** What that keeps on the stack. */
+struct arch_continuation {
+	uint64_t done, args[2], pc;
+	uint8_t spare[ARCH_CONTINUATION_SPARE_BYTES];
+};
+
+remote_addr arch_continuation_frame_at(const struct arch_regs *regs, remote_addr code);
+/**
+ * Has the call in @regs run again at @code with other second and third arguments, unless a signal handler runs
+ * first. @frame comes in as it is in the target.
+ */
+void arch_continuation_aim(struct arch_regs *regs, remote_addr code, uint64_t second, uint64_t third,
+			   struct arch_continuation *frame);
+
 /** Where a signal frame keeps the interrupted stack pointer, in words from its saved pc. */
 enum { ARCH_SIGNAL_SP_FROM_PC = -1, ARCH_SIGNAL_WORDS_AFTER_PC = 2 };
 /** Whether @word looks like the saved pc of a signal frame. Reads ARCH_SIGNAL_WORDS_AFTER_PC further words. */
@@ -91,6 +114,7 @@ struct arch_entry_plan {
 	remote_addr entry;
 	size_t displaced_bytes;
 	remote_addr hop; /* where the long jump goes if the entry has room only for a short one; else 0 */
+	bool overhangs;  /* see arch_overhang_plan() */
 };
 
 /** An instruction that now runs elsewhere. */
@@ -107,6 +131,17 @@ struct arch_move {
 const char *arch_entry_plan(const struct arch_code *code, struct remote_range function, GArray *taken,
 			    struct arch_entry_plan *plan);
 
+/**
+ * Plans a jump over a function that is shorter than one. The bytes behind the function stay as they are, or as
+ * earlier plans leave them, and are the end of the jump; so it can lead only into arch_overhang_window().
+ */
+bool arch_overhang_plan(const struct arch_code *code, struct remote_range function, GArray *taken,
+			struct arch_entry_plan *plan);
+/** @bytes are those at @entry, of which @own_bytes may be written. */
+struct remote_range arch_overhang_window(remote_addr entry, const uint8_t bytes[ARCH_JUMP_BYTES],
+					 size_t own_bytes);
+enum { ARCH_FAR_JUMP_BYTES = 14 };
+void arch_far_jump(remote_addr to, uint8_t code[ARCH_FAR_JUMP_BYTES]);
 /** Appends the displaced code, to run at @to, and a `struct arch_move` for each instruction but the first. */
 bool arch_relocate(const struct arch_code *code, const struct arch_entry_plan *plan, remote_addr to,
 		   GByteArray *out, GArray *moves);
@@ -146,14 +181,19 @@ bool arch_watch_code(pid_t tid, const remote_addr *addresses, size_t count);
 
 /* Stubs */
 
-enum arch_stub_kind {
-	ARCH_STUB_ENTER,      /* reports the call, then goes on to the function */
-	ARCH_STUB_LEAVE,      /* calls the function and reports its return */
-	ARCH_STUB_BOTH,       /* does both */
-	ARCH_STUB_UNWINDABLE, /* as LEAVE, but an exception can pass through it */
+enum arch_entry_report {
+	ARCH_REPORT_NOTHING,
+	ARCH_REPORT_ARGS,
+	ARCH_REPORT_REGISTERS, /* also those from which a stack can be walked */
 };
 
-/** The frame of an existing function, which an ARCH_STUB_UNWINDABLE imitates so that its CFI describes it. */
+enum arch_wrapping {
+	ARCH_WRAP_NONE,
+	ARCH_WRAP_PLAIN,      /* calls the function and reports its return */
+	ARCH_WRAP_UNWINDABLE, /* the same, and an exception can pass through it */
+};
+
+/** The frame of an existing function, which an unwindable stub imitates so that its CFI describes it. */
 struct arch_borrowed_frame {
 	remote_addr hiding_place;
 	uint32_t frame_bytes;             /* from the stack pointer to the CFA */
@@ -161,25 +201,57 @@ struct arch_borrowed_frame {
 	bool has_fp;
 };
 
+/** Arguments count from 1 here; 0 is none. */
+struct arch_sampling {
+	remote_addr countdowns; /* 64 bytes apart; 0 to report every call */
+	remote_addr filter;     /* an entry is reported only if the byte for its block is not 0 */
+	uint8_t block_arg;      /* 1 or 2 */
+	uint8_t size_arg, count_arg;
+};
+
 struct arch_stub {
-	enum arch_stub_kind kind;
-	uint32_t tag;              /* handed to the two functions below */
-	remote_addr enter;         /* void (uint32_t tag, const uint64_t *args) */
-	remote_addr leave;         /* void (uint32_t tag, struct arch_return_state *, remote_addr caller_sp) */
+	enum arch_entry_report report;
+	enum arch_wrapping wrapping;
+	uint64_t tag;              /* handed to the two functions below */
+	remote_addr enter;         /* void (tag, the args of a struct arch_entry_state) */
+	remote_addr leave;         /* void (tag, struct arch_return_state *, remote_addr caller_sp) */
 	struct remote_range stubs; /* a call that returns into here is a tail call of a probed function */
 	struct arch_borrowed_frame borrowed;
+	struct arch_sampling sampling;
 };
 
 /** Offsets within a stub. The relocated code must follow it at once. */
 struct arch_stub_layout {
 	size_t entry;
-	size_t return_point; /* 0 for ARCH_STUB_ENTER */
+	size_t return_point; /* 0 for ARCH_WRAP_NONE */
 };
 
 /** Whether a stub fits in @frame. If that has a frame pointer, its CFA offset comes in and a size for it goes
  * out. */
 bool arch_frame_borrow(struct arch_borrowed_frame *frame);
 struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray *out);
+
+/** How a plain stub leaves its frame. */
+extern const uint8_t arch_stub_epilogue[5];
+/** Sets @regs as they will be back in the caller, but for the pc. Reads only what @state shares with an
+ * arch_entry_state. */
+void arch_regs_at_return(const struct arch_return_state *state, remote_addr caller_sp, struct arch_regs *regs);
+/** Turns the registers of a thread that has just returned to its pc into those at @return_instruction before.
+ */
+void arch_regs_before_return(struct arch_regs *regs, remote_addr return_instruction);
+
+/* Reading code */
+
+/** The first return instruction at or after @from in @code, which starts with an instruction; or 0. */
+remote_addr arch_find_return(const struct arch_code *code, remote_addr from);
+/** The offset in a table of function pointers that the call before @return_address went through; or -1. */
+int arch_called_offset(const struct arch_code *code, remote_addr return_address);
+/** Whether the code at @return_address tests the result, and in one case fills a range with zeros. */
+bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return_address);
+/** Calls @visit, until it is false, for each operand of @code that is at @offset from the DWARF register @base.
+ */
+void arch_visit_frame_operands(const struct arch_code *code,
+			       bool (*visit)(void *data, remote_addr pc, int base, int64_t offset), void *data);
 
 /* Code with no CFI */
 

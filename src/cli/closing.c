@@ -48,7 +48,7 @@ static void append_ending(GString *out, const struct session *session)
 
 static void append_recordings(GString *out, const struct session *first, const GPtrArray *followed)
 {
-	unsigned snapshots = writer_file_snapshots(first->file), children = 0;
+	unsigned snapshots = writer_file_snapshots(first->record.file), children = 0;
 	if (snapshots) {
 		g_string_append_printf(out, "%u snapshot%s: memspy report ", snapshots, plural(snapshots));
 		bool plain = strspn(first->path, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "/._+-") ==
@@ -73,36 +73,59 @@ static void append_recordings(GString *out, const struct session *first, const G
 	}
 }
 
-static void print_summary(const struct session *first, const GPtrArray *followed)
+static enum site_counter choose_counter(const struct session *first)
 {
+	if (facts_number(first->leaks, "lost_bytes"))
+		return SITE_LOST_BYTES;
 	// Of a program that has cleaned up after itself, the peak is what is worth knowing.
 	const struct heap_totals *totals = heap_totals(first->heap, HEAP_MALLOC);
-	enum site_counter counter = totals->live_bytes > totals->peak_bytes / NEGLIGIBLE_SHARE
-					    ? SITE_LIVE_BYTES
-					    : SITE_BYTES_AT_PEAK;
-	struct draft *draft =
-		draft_excerpt(first->workshop->catalog, first->heap, first->last_facts, counter, SUMMARY_SITES);
-	g_autoptr(snapshot) excerpt = writer_name_draft(first->workshop->writer, draft);
-	g_autoptr(GString) text = g_string_new(NULL);
-	report_summary(text, excerpt, counter);
+	return totals->live_bytes > totals->peak_bytes / NEGLIGIBLE_SHARE ? SITE_LIVE_BYTES
+									  : SITE_BYTES_AT_PEAK;
+}
+
+static void append_summary(GString *text, const struct session *first, const GPtrArray *followed)
+{
+	enum site_counter counter = choose_counter(first);
+	g_autoptr(GArray) top = heap_top_sites(first->heap, HEAP_MALLOC, counter, SUMMARY_SITES);
+	g_autoptr(snapshot) excerpt = session_excerpt(first, top);
+	report_summary(text, excerpt);
+	// The verdicts name the sites that matter more.
+	if (!first->workshop->verdicts->len)
+		report_site_lines(text, excerpt, counter);
 	append_ending(text, first);
 	append_recordings(text, first, followed);
-	say_flush();
-	fputs(text->str, stderr);
+}
+
+/** A function that was named for a script's program, or for a plugin, has had to wait for that. */
+static bool report_missing_functions(const struct workshop *workshop)
+{
+	const GPtrArray *pools = workshop->options->pools;
+	for (guint i = 0; i < pools->len; i++) {
+		const GPtrArray *functions = ((const struct pool *)pools->pdata[i])->functions;
+		for (guint j = 0; j < functions->len; j++) {
+			if (!g_hash_table_contains(workshop->found_pool_functions, functions->pdata[j])) {
+				say("--pool: no module that was loaded has %s, so that pool was not measured",
+				    ((const struct pool_function *)functions->pdata[j])->text);
+				return true;
+			}
+		}
+	}
+	return false;
 }
 
 static void explain_no_heap(const struct session *session)
 {
 	pid_t pid = target_pid(session->target);
-	if (!session->mappings) {
-		say("%s (%d) %s before its allocator could be probed", session->name, pid,
+	if (!session->inspection.facts) {
+		say("%s (%d) %s before its allocator could be probed", session_name(session), pid,
 		    target_state(session->target) == TARGET_ENDED ? "ended" : "was let go");
 		return;
 	}
-	bool recorded = session->file && writer_file_snapshots(session->file);
+	bool recorded = session->record.file && writer_file_snapshots(session->record.file);
 	say("no allocator found in %s (%d), so its heap was not measured; for a stripped program, give "
 	    "--debug-file%s%s",
-	    session->name, pid, recorded ? "; its mappings are in " : "", recorded ? session->path : "");
+	    session_name(session), pid, recorded ? "; its mappings are in " : "",
+	    recorded ? session->path : "");
 }
 
 static const GError *failure_of(const GError *failure, const struct writer_file *file)
@@ -110,10 +133,14 @@ static const GError *failure_of(const GError *failure, const struct writer_file 
 	return failure || !file ? failure : writer_file_failure(file);
 }
 
-bool closing_report(const struct session *first, const GPtrArray *followed)
+int closing_report(const struct session *first, const GPtrArray *followed)
 {
-	if (first->measured && first->file)
-		print_summary(first, followed);
+	g_autoptr(GString) text = g_string_new(NULL);
+	if (first->measured && first->record.file && first->has_run)
+		append_summary(text, first, followed);
+	int status = first->has_run ? budgets_report(first->workshop, text) : 0;
+	say_flush();
+	fputs(text->str, stderr);
 	writer_flush(first->workshop->writer);
 	const GArray *debug_files = first->workshop->options->debug_files;
 	for (guint i = 0; i < debug_files->len; i++) {
@@ -130,11 +157,19 @@ bool closing_report(const struct session *first, const GPtrArray *followed)
 	}
 	if (failures > LISTED_FAILURES)
 		say("%u more children could not be recorded", failures - LISTED_FAILURES);
-	const GError *failure = failure_of(first->failure, first->file);
+	const GError *failure = failure_of(first->failure, first->record.file);
+	bool all_well = false;
 	if (failure)
 		say("%s", failure->message);
-	else if (!first->measured)
+	else if (first->lacks_allocator || !first->measured)
 		explain_no_heap(first);
+	else if (first->workshop->options->leaks && !facts_get(first->leaks, "lost_bytes") &&
+		 !options_have_budget(first->workshop->options))
+		say("the scan for leaks failed: %s", first->leaks
+							     ? facts_text(first->leaks, "failure")
+							     : "the process ended before it could be made");
+	else
+		all_well = !failures && !report_missing_functions(first->workshop);
 	say_flush();
-	return !failure && !failures && first->measured;
+	return all_well ? status : EXIT_MEMSPY_FAILED;
 }

@@ -11,5 +11,6 @@ struct followed_child *followed_child_new(pid_t pid, const char *path, const str
 					  const GError *failure);
 void followed_child_free(void *child);
 
-/** Waits for the recordings, and prints the summary and any failure. False if there was one. */
-bool closing_report(const struct session *first, const GPtrArray *followed);
+/** Waits for the recordings, and prints the summary and any failure. Returns 0, or the exit status that they
+ * call for. */
+int closing_report(const struct session *first, const GPtrArray *followed);

@@ -4,25 +4,38 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { MAX_MAPPINGS = 100, MAX_COMMAND_BYTES = 1 << 14 };
+enum { MAX_COMMAND_BYTES = 1 << 14 };
 
-void facts_note_program(struct session *session)
+json_t *facts_of_program(const struct target *target)
 {
-	pid_t tid = target_tid(session->target);
-	g_auto(GStrv) words = proc_command(tid);
-	json_decref(session->command);
-	session->command = json_array();
+	g_auto(GStrv) words = proc_command(target_tid(target));
+	json_t *command = json_array();
 	// Every snapshot repeats this.
 	size_t room_bytes = MAX_COMMAND_BYTES;
 	for (char **word = words; *word && room_bytes; word++) {
 		size_t size_bytes = strlen(*word) + 1;
-		json_array_append_new(session->command, json_text(size_bytes < room_bytes ? *word : "..."));
+		json_array_append_new(command, json_text(size_bytes < room_bytes ? *word : "..."));
 		room_bytes -= MIN(size_bytes, room_bytes);
 	}
 	char name[THREAD_NAME_BYTES] = "";
-	proc_thread_name(target_pid(session->target), name);
-	g_free(session->name);
-	session->name = g_strdup(name);
+	proc_thread_name(target_pid(target), name);
+	g_autofree char *link = g_strdup_printf("/proc/%d/exe", target_tid(target)),
+			*program = g_file_read_link(link, NULL);
+	return json_pack("{si so so so so}", "pid", target_pid(target), "name", json_text(name), "command",
+			 command, "program", json_text(program), "host", json_text(g_get_host_name()));
+}
+
+json_t *facts_of_moment(const char *reason, uint64_t elapsed_ms)
+{
+	g_autoptr(GDateTime) now = g_date_time_new_now_utc();
+	g_autofree char *time = g_date_time_format(now, "%FT%TZ");
+	return json_pack("{so ss ss}", "elapsed_ms", json_count(elapsed_ms), "time", time, "reason", reason);
+}
+
+char *facts_name_at(void *space, remote_addr address)
+{
+	const struct loaded_module *module = space_module_at(space, address);
+	return module ? name_in_module(module, address) : g_strdup_printf("%#" PRIx64, address);
 }
 
 static json_t *find_module(const json_t *probed, const json_t *path)
@@ -81,90 +94,129 @@ static json_t *allocators_in_use(const json_t *probed)
 	return names;
 }
 
-struct resident_mapping {
-	const struct mapping *mapping;
-	uint64_t resident_bytes;
-};
-
-static int most_resident_first(const void *left, const void *right)
-{
-	uint64_t a = ((const struct resident_mapping *)left)->resident_bytes,
-		 b = ((const struct resident_mapping *)right)->resident_bytes;
-	return (a < b) - (a > b);
-}
-
-void facts_note_mappings(struct session *session)
-{
-	// smaps is maps with more lines behind each mapping, in the same order.
-	char *text = proc_read(target_tid(session->target), "smaps", NULL);
-	g_autofree char *fields = g_strdup(text);
-	g_autoptr(maps) list = maps_parse(text ? text : g_strdup(""));
-	g_autoptr(GArray) rows = g_array_new(FALSE, FALSE, sizeof(struct resident_mapping));
-	const char *at = fields;
-	for (size_t i = 0; i < list->count && *(at = proc_field(at, "Rss")); i++) {
-		struct resident_mapping row = { &list->rows[i], g_ascii_strtoull(at, NULL, 10) * 1024 };
-		g_array_append_val(rows, row);
-	}
-	if (rows->len == 0)
-		return;
-	g_array_sort(rows, most_resident_first);
-	json_decref(session->mappings);
-	session->mappings = json_array();
-	for (guint i = 0; i < MIN(rows->len, MAX_MAPPINGS); i++) {
-		const struct resident_mapping *row = &g_array_index(rows, struct resident_mapping, i);
-		const struct mapping *mapping = row->mapping;
-		json_array_append_new(session->mappings,
-				      json_pack("{so so so so}", "address",
-						json_sprintf("0x%" PRIx64, mapping->range.start), "bytes",
-						json_count(mapping->range.end - mapping->range.start),
-						"resident_bytes", json_count(row->resident_bytes), "name",
-						json_text(*mapping->path ? mapping->path : NULL)));
-	}
-}
-
 static json_t *process_facts(const struct session *session)
 {
 	int status = target_exit_status(session->target);
-	return json_pack("{si so sO so so si}", "pid", target_pid(session->target), "name",
-			 json_text(session->name), "command", session->command, "exit_status",
-			 status >= 0 ? json_integer(status) : json_null(), "forked_from",
-			 session->forked_from ? json_integer(session->forked_from) : json_null(), "execs",
-			 session->execs);
+	json_t *facts = json_copy(session->program);
+	json_object_update_new(
+		facts, json_pack("{so so si}", "exit_status", status >= 0 ? json_integer(status) : json_null(),
+				 "forked_from",
+				 session->forked_from ? json_integer(session->forked_from) : json_null(),
+				 "execs", session->execs));
+	return facts;
+}
+
+uint64_t facts_lost_events(const struct session *session)
+{
+	return session->lost_events + heap_damaged_events(session->heap) +
+	       (session->probes ? probes_lost_events(session->probes) : 0);
+}
+
+/** From what an event typically costs the target, in `make bench`. */
+static uint64_t estimate_overhead_ms(const struct session *session)
+{
+	enum { JUMP_EVENT_NS = 40, BREAK_EVENT_NS = 35000, UNSAMPLED_PAIR_NS = 5 };
+	const struct options *options = session->workshop->options;
+	uint64_t cost_ns = session->events * (options->probes == PROBES_JUMP ? JUMP_EVENT_NS : BREAK_EVENT_NS);
+	return (cost_ns + (options->sample_bytes
+				   ? heap_totals(session->heap, HEAP_MALLOC)->calls * UNSAMPLED_PAIR_NS
+				   : 0)) /
+	       1000000;
 }
 
 static json_t *capture_facts(const struct session *session)
 {
+	const struct workshop *workshop = session->workshop;
 	json_t *probed = json_deep_copy(session->probed);
 	add_probed(probed, session->probes);
-	uint64_t lost = session->lost_events + heap_damaged_events(session->heap) +
-			(session->probes ? probes_lost_events(session->probes) : 0);
 	const struct heap_totals *totals = heap_totals(session->heap, HEAP_MALLOC);
 	json_t *allocators = allocators_in_use(probed);
-	return json_pack("{ss so sb si so so so so si si sf so}", "probes",
-			 session->workshop->options->probes == PROBES_JUMP ? "jump" : "break", "allocators",
-			 allocators, "attached", session->attached, "sample_bytes", 0, "lost_events",
-			 json_count(lost), "truncated_stacks",
-			 json_count(totals->calls_by_ending[STACK_TOO_DEEP]), "incomplete_stacks",
-			 json_count(totals->calls_by_ending[STACK_UNWINDING_FAILED]), "unseen_frees",
-			 json_count(totals->unseen_frees), "untraced_children", session->untraced_children,
-			 "unmeasured_programs", session->unmeasured_programs, "longest_stop_ms",
-			 (double)target_longest_stop_ns(session->target) / 1e6, "probed", probed);
+	json_t *facts = json_pack(
+		"{ss so sb so so so so so si si sf so}", "probes",
+		workshop->options->probes == PROBES_JUMP ? "jump" : "break", "allocators", allocators,
+		"attached", session->attached, "sample_bytes", json_count(workshop->options->sample_bytes),
+		"lost_events", json_count(facts_lost_events(session)), "truncated_stacks",
+		json_count(totals->calls_by_ending[STACK_TOO_DEEP]), "incomplete_stacks",
+		json_count(totals->calls_by_ending[STACK_UNWINDING_FAILED]), "unseen_frees",
+		json_count(totals->unseen_frees), "untraced_children", session->untraced_children,
+		"unmeasured_programs", session->unmeasured_programs, "longest_stop_ms",
+		(double)target_longest_stop_ns(session->target) / 1e6, "probed", probed);
+	json_object_update_new(
+		facts,
+		json_pack("{sb sb so so so so so si si}", "lacks_allocator", session->lacks_allocator,
+			  "hooks_probed_late",
+			  session->hooks_were_late || (session->lookout && lookout_was_late(session->lookout)),
+			  "events", json_count(session->events), "estimated_overhead_ms",
+			  json_count(estimate_overhead_ms(session)), "cpu_ms",
+			  json_count(session->cpu_ms - session->first_cpu_ms), "own_memory_bytes",
+			  json_count(MAX(workshop->most_memory_bytes, own_memory_bytes())),
+			  "memory_limit_bytes", json_count(workshop->memory_limit_bytes), "segments",
+			  heap_segment_count(session->heap), "reclaims", workshop->reclaims));
+	if (session->failure)
+		json_object_set_new(facts, "failure", json_text(session->failure->message));
+	return facts;
+}
+
+static json_t *rss_facts(const struct session *session)
+{
+	const uint64_t *sample = session->last_sample.fields;
+	json_t *ledger = facts_get(session->inspection.facts, "rss");
+	if (!sample[SAMPLE_RSS_BYTES])
+		return json_incref(ledger);
+	json_t *rss = ledger ? json_copy(ledger)
+			     : json_pack("{so so}", "total_bytes", json_count(sample[SAMPLE_RSS_BYTES]),
+					 "elapsed_ms", json_count(sample[SAMPLE_MS]));
+	json_object_update_new(rss,
+			       json_pack("{so so so so}", "program_bytes",
+					 json_count(sample[SAMPLE_RSS_BYTES] - sample[SAMPLE_MEMSPY_BYTES]),
+					 "memspy_bytes", json_count(sample[SAMPLE_MEMSPY_BYTES]), "first_bytes",
+					 json_count(session->first_rss_bytes), "peak_bytes",
+					 json_count(session->peak_rss_bytes)));
+	return rss;
+}
+
+static json_t *heap_facts(const struct session *session)
+{
+	json_t *heaps = draft_heap_facts(session->heap), *totals = json_object_get(heaps, "malloc");
+	static const char *const verdicts[] = { "lost_blocks", "lost_bytes" };
+	for (size_t i = 0; i < G_N_ELEMENTS(verdicts); i++)
+		json_object_set(totals, verdicts[i],
+				facts_get(session->leaks, verdicts[i]) ? facts_get(session->leaks, verdicts[i])
+								       : json_null());
+	if (session->workshop->options->sample_bytes)
+		json_object_set_new(totals, "temporary", json_null());
+	if (session->lacks_allocator)
+		json_object_update_new(totals, json_pack("{sn sn}", "live_blocks", "live_bytes"));
+	return heaps;
+}
+
+static json_t *build_ids(const struct catalog *catalog)
+{
+	json_t *ids = json_object();
+	g_autoptr(GList) modules = catalog_modules(catalog);
+	for (const GList *item = modules; item; item = item->next) {
+		const struct module *module = item->data;
+		g_autofree char *path = g_utf8_make_valid(module->path, -1);
+		if (module->build_id)
+			json_object_set_new(ids, path, json_string(module->build_id));
+	}
+	return ids;
 }
 
 json_t *facts_of(const struct session *session, const char *reason)
 {
-	g_autoptr(GDateTime) now = g_date_time_new_now_utc();
-	g_autofree char *time = g_date_time_format(now, "%FT%TZ");
-	const uint64_t *sample = session->last_sample.fields;
-	json_t *rss = NULL;
-	if (sample[SAMPLE_RSS_BYTES])
-		rss = json_pack("{so so so so}", "total_bytes", json_count(sample[SAMPLE_RSS_BYTES]),
-				"memspy_bytes", json_count(sample[SAMPLE_MEMSPY_BYTES]), "first_bytes",
-				json_count(session->first_rss_bytes), "elapsed_ms",
-				json_count(sample[SAMPLE_MS]));
-	return json_pack("{so ss ss so so so* so* sO*}", "elapsed_ms", json_count(session_elapsed_ms(session)),
-			 "time", time, "reason", reason, "process", process_facts(session), "capture",
-			 capture_facts(session), "heaps",
-			 session->measured ? draft_heap_facts(session->heap) : NULL, "rss", rss, "mappings",
-			 session->measured ? NULL : session->mappings);
+	json_t *facts = facts_of_moment(reason, session_elapsed_ms(session)), *pools = json_array();
+	json_object_update(facts, session->inspection.facts);
+	for (size_t kind = HEAP_FIRST_POOL; kind < heap_kind_count(session->heap); kind++)
+		json_array_append_new(pools, json_text(heap_name(session->heap, kind)));
+	json_object_update_new(facts, json_pack("{so so so* so so* sO* so}", "process", process_facts(session),
+						"capture", capture_facts(session), "heaps",
+						session->measured ? heap_facts(session) : NULL, "pools", pools,
+						"rss", rss_facts(session), "leaks", session->leaks, "build_ids",
+						build_ids(session->workshop->catalog)));
+	if (session->measured)
+		json_object_set_new(
+			facts, "arenas",
+			arenas_with_history(facts_get(facts, "arenas"), heap_extents(session->heap)));
+	return facts;
 }

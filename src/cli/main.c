@@ -1,6 +1,5 @@
+#include "cli/commands.h"
 #include "cli/messages.h"
-#include "cli/report_command.h"
-#include "cli/watch.h"
 
 #include <fcntl.h>
 
@@ -13,16 +12,28 @@ static void fill_standard_streams(void)
 			return;
 }
 
+static int completion_command(const struct options *options, GError **error)
+{
+	return completion_print(stdout, options->operands[0], error) ? 0 : EXIT_MEMSPY_FAILED;
+}
+
 static int dispatch(const struct options *options, GError **error)
 {
+	static int (*const commands[COMMANDS])(const struct options *, GError **) = {
+		[COMMAND_RUN] = watch_command,
+		[COMMAND_ATTACH] = watch_command,
+		[COMMAND_SNAPSHOT] = snapshot_command,
+		[COMMAND_REPORT] = report_command,
+		[COMMAND_VIEW] = view_command,
+		[COMMAND_DIFF] = diff_command,
+		[COMMAND_COMPLETION] = completion_command,
+	};
 	if (options->help)
-		options_print_help(stdout, options->command);
+		help_print(stdout, options->command);
 	else if (options->version)
 		puts("memspy " MEMSPY_VERSION);
-	else if (options->command == COMMAND_REPORT)
-		return report_command(options, error) ? 0 : EXIT_MEMSPY_FAILED;
 	else
-		return watch_command(options, error);
+		return commands[options->command](options, error);
 	return 0;
 }
 

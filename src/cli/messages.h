@@ -2,9 +2,16 @@
 #pragma once
 
 #include <glib.h>
+#include <stdbool.h>
 
 /** One line after "memspy: ", escaped. It may be written a little later: a stuck terminal must not stall a
  * target. */
 void say(const char *format, ...) G_GNUC_PRINTF(1, 2);
+/** What memspy is busy with. Only a dashboard shows it. */
+void say_progress(const char *format, ...) G_GNUC_PRINTF(1, 2);
+
+typedef void message_taker(void *data, const char *text, bool is_progress);
+/** While there is a @taker, it is told instead; the lines are written once it is NULL again. */
+void say_to(message_taker *taker, void *data);
 /** Waits until all has been said. */
 void say_flush(void);

@@ -1,61 +1,56 @@
-#include "cli/report_command.h"
-
+/* The commands that read recordings. */
+#include "cli/commands.h"
 #include "cli/messages.h"
+#include "cli/output.h"
+
+#include "report/words.h"
+#include "snapshot/diff.h"
 #include "snapshot/recording.h"
+#include "ui/dashboard.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <signal.h>
 
-enum { BUFFER_BYTES = 1 << 16, PRIVATE_MODE = 0600 };
+enum { BUFFER_BYTES = 1 << 16 };
 
-/** A regular file is written under another name and then renamed, so that a failure leaves the old one. */
-struct output {
-	const char *name;
-	FILE *stream;
-	char *final_path, *draft_path;
-};
-
-static bool output_open(struct output *output, const char *path, const char *input, GError **error)
+static bool open_output(const struct options *options, struct output *output, GError **error)
 {
-	*output = (struct output){ .name = "standard output", .stream = stdout };
-	if (!path || strcmp(path, "-") == 0)
-		return true;
-	output->name = path;
-	struct stat status, input_status;
-	bool exists = stat(path, &status) == 0;
-	if (exists && stat(input, &input_status) == 0 && status.st_dev == input_status.st_dev &&
-	    status.st_ino == input_status.st_ino)
-		return fail(error, ERROR_USAGE, "%s is the recording itself, and is left as it is", path);
-	if (exists && (!S_ISREG(status.st_mode) || g_str_has_prefix(path, "/dev/fd/") ||
-		       g_str_has_prefix(path, "/dev/std"))) {
-		output->stream = fopen(path, "ae");
-	} else if (exists && access(path, W_OK) != 0) {
-		output->stream = NULL;
-	} else {
-		output->final_path = exists ? realpath(path, NULL) : g_strdup(path);
-		output->draft_path =
-			g_strconcat(output->final_path ? output->final_path : path, ".XXXXXX", NULL);
-		// A report tells as much as its recording does, so a new one is as private.
-		int fd = g_mkstemp_full(output->draft_path, O_WRONLY | O_CLOEXEC, PRIVATE_MODE);
-		if (fd >= 0 && exists)
-			fchmod(fd, status.st_mode & ACCESSPERMS);
-		output->stream = fd < 0 ? NULL : fdopen(fd, "w");
+	static char buffer[BUFFER_BYTES];
+	static char *const none[] = { NULL };
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+	// A report tells as much as its recording does, so a new one is as private.
+	if (!output_open(output, options->output,
+			 options->command == COMMAND_SNAPSHOT ? none : options->operands, OUTPUT_PRIVATE,
+			 error))
+		return false;
+	if (options->format->is_binary && isatty(fileno(output->stream))) {
+		output_discard(output);
+		return fail(error, ERROR_USAGE,
+			    "%s is binary, so it is not written to a terminal; give -o FILE",
+			    options->format->name);
 	}
-	return output->stream || fail_with_errno(error, "cannot write %s", path);
+	setvbuf(output->stream, buffer, _IOFBF, sizeof buffer);
+	errno = 0;
+	return true;
 }
 
-static bool output_close(const struct output *output, GError **error)
+bool print_snapshot(const struct options *options, const struct snapshot *snap, GError **error)
 {
-	bool ok = !ferror(output->stream);
-	ok &= (output->stream == stdout ? fflush(stdout) : fclose(output->stream)) == 0;
-	// `| head` has what it wants.
-	ok |= errno == EPIPE;
-	if (ok && (!output->draft_path || rename(output->draft_path, output->final_path) == 0))
-		return true;
-	fail_with_errno(error, "cannot write %s", output->name);
-	if (output->draft_path)
-		unlink(output->draft_path);
-	return false;
+	struct output output;
+	if (!report_can_rank(snap->older ? facts_get(snap->facts, "old") : snap->facts, &options->report,
+			     error) ||
+	    (snap->older && !report_can_rank(facts_get(snap->facts, "new"), &options->report, error)))
+		return false;
+	if (options->format->needs_sites && !facts_get(snap->facts, "heaps"))
+		return fail(error, ERROR_FAILED,
+			    "the heap was not measured, so there is nothing to write as %s",
+			    options->format->name);
+	if (!open_output(options, &output, error))
+		return false;
+	(snap->older ? options->format->write_diff : options->format->write)(output.stream, snap,
+									     &options->report);
+	return output_close(&output, error);
 }
 
 static void add_to_list(void *list, const struct snapshot *seen)
@@ -65,40 +60,90 @@ static void add_to_list(void *list, const struct snapshot *seen)
 
 static void warn_if_unfinished(const char *path, const struct snapshot *chosen)
 {
-	const char *reason = json_string_value(facts_get(chosen->facts, "reason"));
 	if (chosen->cut_short)
 		say("%s is cut short; snapshot %zu is its last whole one", path, chosen->count - 1);
-	else if (chosen->index + 1 == chosen->count && g_strcmp0(reason, "exit") != 0 &&
-		 g_strcmp0(reason, "detach") != 0)
+	else if (chosen->index + 1 == chosen->count && !report_is_closing(chosen->facts))
 		say("%s has no closing snapshot: memspy is still writing it, was killed, or ran out of disk",
 		    path);
 }
 
-bool report_command(const struct options *options, GError **error)
+int report_command(const struct options *options, GError **error)
 {
-	signal(SIGPIPE, SIG_IGN);
-	signal(SIGXFSZ, SIG_IGN);
 	const char *path = options->operands[0];
 	json_auto_t *list = json_array();
 	g_autoptr(snapshot) chosen =
 		recording_read(path, options->snapshot, options->list ? add_to_list : NULL, list, error);
-	if (!chosen)
-		return false;
 	struct output output;
-	bool ok = output_open(&output, options->output, path, error);
-	if (ok) {
-		static char buffer[BUFFER_BYTES];
-		setvbuf(output.stream, buffer, _IOFBF, sizeof buffer);
-		errno = 0;
-		if (options->list)
-			options->format->write_list(output.stream, list);
-		else
-			options->format->write(output.stream, chosen, &options->report);
-		ok = output_close(&output, error);
+	if (!chosen ||
+	    !(options->list ? open_output(options, &output, error) : print_snapshot(options, chosen, error)))
+		return EXIT_MEMSPY_FAILED;
+	if (options->list) {
+		options->format->write_list(output.stream, list);
+		if (!output_close(&output, error))
+			return EXIT_MEMSPY_FAILED;
 	}
-	if (ok)
-		warn_if_unfinished(path, chosen);
-	g_free(output.final_path);
-	g_free(output.draft_path);
-	return ok;
+	warn_if_unfinished(path, chosen);
+	return 0;
+}
+
+int view_command(const struct options *options, GError **error)
+{
+	return dashboard_view(options->operands[0], options->snapshot, error) ? 0 : EXIT_MEMSPY_FAILED;
+}
+
+static int judge_growth(const struct options *options, const struct snapshot *diff, GError **error)
+{
+	const char *key = options->report.ranking->total;
+	const json_t *sides[] = { facts_get(diff->facts, "old"), facts_get(diff->facts, "new") };
+	for (size_t i = 0; i < G_N_ELEMENTS(sides); i++) {
+		const char *doubt = report_doubt(sides[i]);
+		if (doubt || !facts_get(facts_get(sides[i], "heaps.malloc"), key)) {
+			g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "no verdict: in the %s snapshot, %s",
+				    i ? "new" : "old", doubt ? doubt : "that figure has no total");
+			return EXIT_MEMSPY_FAILED;
+		}
+	}
+	uint64_t before = facts_number(facts_get(sides[0], "heaps.malloc"), key);
+	int64_t growth = (int64_t)facts_number(facts_get(diff->facts, "heaps.malloc"), key);
+	uint64_t limit = options->max_growth;
+	if (options->max_growth_percent >= 0)
+		limit = MIN(limit, (uint64_t)MIN((double)before * options->max_growth_percent / 100, 0x1p63));
+	bool is_over = growth > 0 && (uint64_t)growth > limit;
+	say("%-4s  growth of %s: %s%s, from %s (budget %s)", is_over ? "FAIL" : "ok",
+	    options->report.ranking->description, growth < 0 ? "-" : "+",
+	    word_count((uint64_t)ABS(growth)).text, word_count(before).text, word_count(limit).text);
+	return is_over ? EXIT_OVER_BUDGET : 0;
+}
+
+int diff_command(const struct options *options, GError **error)
+{
+	const char *old_path = options->operands[0],
+		   *new_path = options->operands[options->operands[1] != NULL];
+	long from = options->from == SNAPSHOT_LAST && old_path == new_path ? 0 : options->from;
+	g_autoptr(snapshot) older = recording_read(old_path, from, NULL, NULL, error);
+	g_autoptr(snapshot) newer =
+		older ? recording_read(new_path, options->snapshot, NULL, NULL, error) : NULL;
+	if (!newer)
+		return EXIT_MEMSPY_FAILED;
+	bool has_budget = options->max_growth != NO_LIMIT || options->max_growth_percent >= 0;
+	const char *problem = NULL;
+	if (old_path == new_path && older->count == 1)
+		problem = "has only one snapshot; give a second recording, or record with a shorter --interval";
+	else if (!facts_get(older->facts, "heaps") || !facts_get(newer->facts, "heaps"))
+		problem = "has no heap: no allocator was found";
+	else if (has_budget && (older->cut_short || newer->cut_short))
+		problem = "is cut short, so there is no verdict";
+	if (problem) {
+		g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "%s %s",
+			    facts_get(older->facts, "heaps") && !older->cut_short ? new_path : old_path,
+			    problem);
+		return EXIT_MEMSPY_FAILED;
+	}
+	if (old_path != new_path)
+		warn_if_unfinished(old_path, older);
+	warn_if_unfinished(new_path, newer);
+	g_autoptr(snapshot) diff = snapshot_diff(g_steal_pointer(&older), g_steal_pointer(&newer));
+	if (!print_snapshot(options, diff, error))
+		return EXIT_MEMSPY_FAILED;
+	return has_budget ? judge_growth(options, diff, error) : 0;
 }

@@ -1,7 +1,7 @@
 #include "cli/session.h"
 
-/** Samples start this close together and thin out with time, to MAX_SAMPLE_MS apart. */
-enum { MIN_SAMPLE_MS = 20, MAX_SAMPLE_MS = 1000, SAMPLE_THINNING = 50 };
+#include "cli/messages.h"
+
 /** More than all rings can hold: a target that keeps running cannot keep a drain going for ever. */
 enum { MAX_DRAIN_BATCHES = 1 << 16 };
 
@@ -15,11 +15,11 @@ static size_t take_batch(struct session *session, bool final, uint64_t now_ms)
 	struct raw_event events[EVENT_BATCH];
 	size_t count = probes_read(session->probes, final, events);
 	heap_apply(session->heap, events, count, now_ms);
+	session->events += count;
 	return count;
 }
 
-/** Takes in every event up to now. */
-static void drain(struct session *session, bool final)
+void session_drain(struct session *session, bool final)
 {
 	if (!session->probes)
 		return;
@@ -31,29 +31,24 @@ static void drain(struct session *session, bool final)
 			return;
 }
 
-static void take_sample(struct session *session)
+const char *session_name(const struct session *session)
 {
-	uint64_t now_ms = session_elapsed_ms(session);
-	session->next_sample_ms = now_ms + CLAMP(now_ms / SAMPLE_THINNING, MIN_SAMPLE_MS, MAX_SAMPLE_MS);
-	uint64_t own_bytes = session->probes ? probes_resident_bytes(session->probes) : 0;
-	uint64_t rss_bytes = target_resident_bytes(session->target);
-	if (!rss_bytes)
-		return;
-	session->last_sample = (struct sample){ { now_ms, heap_totals(session->heap, HEAP_MALLOC)->live_bytes,
-						  heap_take_recent_peak(session->heap), rss_bytes,
-						  MIN(own_bytes, rss_bytes) } };
-	if (!session->first_rss_bytes)
-		session->first_rss_bytes = rss_bytes - MIN(own_bytes, rss_bytes);
-	if (session->measured)
-		drafter_add_sample(session->drafter, &session->last_sample);
+	return facts_text(session->program, "name");
 }
 
-static void write_snapshot(struct session *session, const char *reason)
+struct snapshot *session_excerpt(const struct session *session, const GArray *ids)
 {
-	json_decref(session->last_facts);
-	session->last_facts = facts_of(session, reason);
-	writer_write(session->workshop->writer, session->file,
-		     drafter_take(session->drafter, session->heap, session->last_facts));
+	return writer_name_draft(
+		session->workshop->writer,
+		draft_excerpt(session->workshop->catalog, session->heap, session->last_facts, ids));
+}
+
+static void inspect_now(struct session *session)
+{
+	struct census *census = inspection_new_census(session);
+	inspection_cancel(session);
+	census_take(census);
+	inspection_finish(session, census);
 }
 
 static void on_thread_pointer_shared(void *data)
@@ -63,18 +58,34 @@ static void on_thread_pointer_shared(void *data)
 		probes_thread_pointer_shared(session->probes);
 }
 
-static void on_thread_ends(void *data, pid_t tid, remote_addr thread_pointer, bool process_ends)
+static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, bool process_ends)
 {
 	struct session *session = data;
-	if (session->probes)
-		probes_thread_ends(session->probes, tid, thread_pointer);
+	if (!session->probes)
+		return;
+	probes_thread_ends(session->probes, tid, arch_thread_pointer_of(regs));
+	scan_note_ending(session, tid, regs);
+	if (!process_ends)
+		return;
 	// The last chance to see its memory.
-	if (process_ends) {
-		drain(session, false);
-		take_sample(session);
-		if (!session->measured)
-			facts_note_mappings(session);
-	}
+	session->saw_its_end = true;
+	session_drain(session, true);
+	lookout_settle(session->lookout, 0, true);
+	outlets_take_sample(session);
+	if (session->workshop->options->leaks)
+		scan_for_leaks(session, true);
+	if (!facts_get(session->leaks, "lost_bytes") || !session->workshop->options->leaks)
+		inspect_now(session);
+}
+
+/** Jump probes need no tracer, and a child that is not followed should not be touched. */
+static bool wants_guest(void *data)
+{
+	struct session *session = data;
+	const struct options *options = session->workshop->options;
+	bool wanted = options->follow || options->probes == PROBES_BREAK;
+	session->untraced_children += !wanted;
+	return wanted;
 }
 
 static void on_child_born(void *data, struct target *child, pid_t parent)
@@ -91,7 +102,7 @@ static void on_child_born(void *data, struct target *child, pid_t parent)
 	if (!session->workshop->options->follow) {
 		session->untraced_children++;
 	} else if (is_copy) {
-		drain(session, false);
+		session_drain(session, false);
 		newborn->heap = heap_fork(session->heap);
 	}
 	g_queue_push_tail(&session->workshop->newborns, newborn);
@@ -110,23 +121,78 @@ static void on_signal(void *data, const siginfo_t *info)
 		session->signalled_us[info->si_signo % NSIG] = g_get_monotonic_time();
 }
 
+static bool on_module_loaded(void *data, struct probes *probes, const struct loaded_module *module,
+			     GError **error)
+{
+	struct session *session = data;
+	say_progress("Reading the symbols of %s", module->module->path);
+	lookout_add_module(session->lookout, probes, module, surveys_get(session->workshop->surveys, module));
+	return pools_probe(session->workshop->options->pools, probes, module,
+			   session->workshop->found_pool_functions, error);
+}
+
+static void on_module_unloaded(void *data, const struct loaded_module *module)
+{
+	lookout_remove_module(((struct session *)data)->lookout, module);
+}
+
+static bool on_program_loaded(void *data, struct probes *probes, GError **error)
+{
+	struct session *session = data;
+	const struct options *options = session->workshop->options;
+	lookout_refresh(session->lookout, probes, true);
+	// A script may go on to the program that is meant, by exec or in a child.
+	bool is_meant = session->is_first && !session->execs &&
+			(session->attached || !proc_runs_script(target_tid(session->target)));
+	for (guint i = 0; is_meant && i < options->stop.functions->len; i++) {
+		const char *function = options->stop.functions->pdata[i];
+		g_autofree char *near = functions_have(probes_space(probes), function)
+						? NULL
+						: functions_near(probes_space(probes), function);
+		if (near)
+			say("no symbol is named %s, which matches only if it is inlined or loaded later; there "
+			    "are %s",
+			    function, near);
+	}
+	if (!is_meant || pools_check_found(options->pools, probes_space(probes),
+					   session->workshop->found_pool_functions, error))
+		return true;
+	// None of the program's own code has run.
+	session->has_run = session->attached;
+	return false;
+}
+
+static void on_waiting_call(void *data, const struct waiting_call *call)
+{
+	struct session *session = data;
+	session_drain(session, false);
+	lookout_look(session->lookout, session->probes, call, session_elapsed_ms(session));
+}
+
+static struct heap *new_heap(const struct workshop *workshop)
+{
+	return heap_new(workshop->catalog,
+			(struct heap_setup){ workshop->options->sample_bytes, workshop->options->pools });
+}
+
 struct session *session_new(struct workshop *workshop, struct target *target, struct recording *recording)
 {
 	struct session *session = g_new(struct session, 1);
 	*session = (struct session){
 		.workshop = workshop,
 		.target = target,
-		.heap = heap_new(workshop->catalog),
-		.drafter = drafter_new(workshop->catalog),
+		.heap = new_heap(workshop),
+		.record = { drafter_new(workshop->catalog), NULL, (uint64_t)workshop->options->interval_ms },
+		.ended_threads = scan_new_thread_list(),
+		.program = facts_of_program(target),
 		.recording = recording,
 		.path = g_strdup(recording_path(recording)),
 		.started_us = g_get_monotonic_time(),
-		.next_snapshot_ms = (uint64_t)workshop->options->interval_ms,
 		.probed = json_array(),
 	};
-	target_set_hooks(target, &(struct target_hooks){ on_thread_pointer_shared, on_thread_ends,
-							 on_child_born, on_trap, on_signal, session });
-	facts_note_program(session);
+	target_set_hooks(target,
+			 &(struct target_hooks){ on_thread_pointer_shared, on_thread_ends, on_child_born,
+						 on_trap, wants_guest, on_signal, session });
 	return session;
 }
 
@@ -136,13 +202,16 @@ void session_free(struct session *session)
 		return;
 	target_free(session->target);
 	heap_free(session->heap);
-	drafter_free(session->drafter);
+	drafter_free(session->record.drafter);
+	drafter_free(session->screen.drafter);
 	recording_free(session->recording);
-	json_t *facts[] = { session->command, session->probed, session->mappings, session->last_facts };
+	g_array_unref(session->ended_threads);
+	json_t *facts[] = { session->program, session->probed, session->leaks, session->inspection.facts,
+			    session->last_facts };
 	for (size_t i = 0; i < G_N_ELEMENTS(facts); i++)
 		json_decref(facts[i]);
 	g_clear_error(&session->failure);
-	g_free(session->name);
+	g_free(session->stop_reason);
 	g_free(session->path);
 	g_free(session);
 }
@@ -156,14 +225,15 @@ static bool begin_recording(struct session *session, GError **error)
 {
 	if (!recording_begin(session->recording, error))
 		return false;
-	session->file = writer_open(session->workshop->writer, g_steal_pointer(&session->recording));
+	session->record.file = writer_open(session->workshop->writer, g_steal_pointer(&session->recording));
 	return true;
 }
 
 /** An older file of the same name is kept until there is something to put in its place. */
 static bool note_allocator(struct session *session, GError **error)
 {
-	if (session->measured || !has_allocator(session))
+	session->lacks_allocator = !has_allocator(session);
+	if (session->measured || session->lacks_allocator)
 		return true;
 	session->measured = true;
 	return begin_recording(session, error);
@@ -171,19 +241,39 @@ static bool note_allocator(struct session *session, GError **error)
 
 static void retire_probes(struct session *session)
 {
-	if (!session->probes)
-		return;
-	drain(session, true);
-	facts_note_probes(session);
-	session->unmeasured_programs += !has_allocator(session) && session->has_run;
+	inspection_cancel(session);
+	if (session->probes) {
+		session_drain(session, true);
+		lookout_settle(session->lookout, 0, true);
+		facts_note_probes(session);
+		session->unmeasured_programs +=
+			!has_allocator(session) && session->has_run && !session->failure;
+		session->hooks_were_late |= lookout_was_late(session->lookout);
+	}
+	heap_set_lookout(session->heap, NULL);
 	g_clear_pointer(&session->probes, probes_free);
+	g_clear_pointer(&session->lookout, lookout_free);
 	session->workshop->turnover++;
 }
 
 static bool plan_probes(struct session *session, GError **error)
 {
-	session->probes = probes_new(session->target, session->workshop->surveys,
-				     session->workshop->options->probes, error);
+	const struct options *options = session->workshop->options;
+	const struct probes_setup setup = {
+		.kind = options->probes,
+		.sample_bytes = options->sample_bytes,
+		.seed = (options->seed >= 0 ? (uint64_t)options->seed : g_random_int()) << 32,
+		.tripwire = tripwire_of(options),
+		.client = { on_module_loaded, on_module_unloaded, on_program_loaded, on_waiting_call,
+			    tripwire_trips, options->stop.functions->len ? tripwire_watches : NULL, session },
+	};
+	session->lookout = lookout_new(session->target, session->workshop->catalog, extents_add,
+				       heap_extents(session->heap));
+	heap_set_lookout(session->heap, session->lookout);
+	session->probes = probes_new(session->target, session->workshop->surveys, &setup, error);
+	session->lacks_allocator = !has_allocator(session);
+	if (session->probes)
+		tripwire_arm(session);
 	return session->probes;
 }
 
@@ -203,22 +293,37 @@ static bool follow_exec(struct session *session, GError **error)
 	if (session->forked_from && !session->last_facts) {
 		// What it has inherited says nothing of the program that it was forked to run.
 		heap_free(session->heap);
-		drafter_free(session->drafter);
-		session->heap = heap_new(session->workshop->catalog);
-		session->drafter = drafter_new(session->workshop->catalog);
+		drafter_free(session->record.drafter);
+		session->heap = new_heap(session->workshop);
+		session->record.drafter = drafter_new(session->workshop->catalog);
 		session->started_us = g_get_monotonic_time();
-		session->next_snapshot_ms = (uint64_t)session->workshop->options->interval_ms;
-		session->next_sample_ms = session->first_rss_bytes = 0;
+		session->record.next_ms = (uint64_t)session->workshop->options->interval_ms;
+		session->next_sample_ms = session->first_rss_bytes = session->peak_rss_bytes = session->events =
+			0;
 		session->forked_from = 0;
 		session->attached = false;
 		json_array_clear(session->probed);
 	} else if (session->has_run) {
 		heap_end_program(session->heap, session_elapsed_ms(session));
 		session->execs++;
+		session->attached = false;
 	}
+	g_clear_pointer(&session->inspection.facts, json_decref);
+	g_clear_pointer(&session->leaks, json_decref);
+	g_array_set_size(session->ended_threads, 0);
 	if (!target_accept_program(session->target, error))
 		return false;
-	facts_note_program(session);
+	json_decref(session->program);
+	session->program = facts_of_program(session->target);
+	if (target_lost_privileges(session->target)) {
+		if (session->is_ours && !session->has_run)
+			return fail(error, ERROR_FAILED,
+				    "%s is set-user-ID or the like, and would run without that when traced; "
+				    "run memspy as root",
+				    session_name(session));
+		say("%s (%d) is set-user-ID or the like, and runs without that because it is traced",
+		    session_name(session), target_pid(session->target));
+	}
 	return plan_probes(session, error) && place_probes(session, error);
 }
 
@@ -237,10 +342,9 @@ void session_attach(struct session *session)
 {
 	GError *failure = NULL;
 	session->attached = session->has_run = true;
-	take_sample(session);
+	outlets_take_sample(session);
 	bool planned = plan_probes(session, &failure);
 	if (planned && !has_allocator(session) && !probes_await_loader(session->probes)) {
-		facts_note_mappings(session);
 		session_end(session, NULL);
 	} else if (!planned || !place_probes(session, &failure)) {
 		handle_failure(session, failure);
@@ -258,7 +362,7 @@ struct session *session_follow(struct workshop *workshop, struct newborn *newbor
 		heap_free(session->heap);
 		session->heap = newborn->heap;
 		session->started_us = newborn->started_us;
-		session->next_snapshot_ms += session_elapsed_ms(session);
+		session->record.next_ms += session_elapsed_ms(session);
 		session->forked_from = newborn->parent_pid;
 	}
 	session->attached = newborn->attached;
@@ -268,26 +372,11 @@ struct session *session_follow(struct workshop *workshop, struct newborn *newbor
 	return session;
 }
 
-static void write_due_snapshot(struct session *session, uint64_t now_ms)
-{
-	// While the writer is behind, changes add up here instead of queueing there.
-	if (!session->measured || writer_file_is_busy(session->file))
-		return;
-	drain(session, false);
-	take_sample(session);
-	write_snapshot(session, session->snapshot_wanted ? "signal" : "interval");
-	session->snapshot_wanted = false;
-	uint64_t interval_ms = (uint64_t)session->workshop->options->interval_ms;
-	if (now_ms >= session->next_snapshot_ms)
-		session->next_snapshot_ms +=
-			(now_ms - session->next_snapshot_ms) / interval_ms * interval_ms + interval_ms;
-}
-
 size_t session_step(struct session *session)
 {
 	GError *failure = NULL;
 	enum target_state state = target_state(session->target);
-	if (state == TARGET_ENDED || (session->file && writer_file_failure(session->file))) {
+	if (state == TARGET_ENDED || (session->record.file && writer_file_failure(session->record.file))) {
 		session_end(session, NULL);
 		return 0;
 	}
@@ -297,24 +386,36 @@ size_t session_step(struct session *session)
 		handle_failure(session, failure);
 		return 0;
 	}
-	if (!session->probes)
+	if (!session->probes || session->saw_its_end)
 		return 0;
+	if (probes_caught(session->probes)) {
+		session_end(session, NULL);
+		return 0;
+	}
 	uint64_t now_ms = session_elapsed_ms(session);
 	size_t count = take_batch(session, false, now_ms);
-	if (now_ms >= session->next_snapshot_ms || session->snapshot_wanted)
-		write_due_snapshot(session, now_ms);
-	if (now_ms >= session->next_sample_ms)
-		take_sample(session);
-	return count;
+	if (count < EVENT_BATCH / 2)
+		lookout_settle(session->lookout, now_ms, false);
+	if (session->scan_wanted) {
+		session->scan_wanted = false;
+		scan_for_leaks(session, false);
+	}
+	bool is_assessing = inspection_step(session);
+	outlets_step(session, now_ms);
+	return is_assessing ? EVENT_BATCH : count;
 }
 
 static void detach(struct session *session, GError **error)
 {
 	bool whole = true;
 	g_autoptr(GError) failure = NULL;
-	if (target_state(session->target) == TARGET_ALIVE) {
-		drain(session, false);
-		take_sample(session);
+	if (target_state(session->target) == TARGET_ALIVE && !session->saw_its_end) {
+		session_drain(session, false);
+		outlets_take_sample(session);
+		session->saw_its_end = true;
+		if (session->probes && session->workshop->options->leaks && !session->failure)
+			scan_for_leaks(session, false);
+		session->stop_tid = session->probes ? probes_caught(session->probes) : 0;
 		if (session->probes && !probes_remove(session->probes, &whole, &failure) &&
 		    !error_is(failure, ERROR_TARGET_CHANGED))
 			g_propagate_prefixed_error(error, g_steal_pointer(&failure),
@@ -339,12 +440,23 @@ void session_end(struct session *session, GError *failure)
 		g_clear_error(&session->failure);
 		session->failure = trouble;
 	}
+	// The process is free again before its arenas are read, however long that takes.
+	if (session->probes && target_state(session->target) == TARGET_DETACHED && !session->failure) {
+		say_progress("Reading the arenas");
+		session_drain(session, true);
+		inspect_now(session);
+	}
 	retire_probes(session);
-	if (!session->file && session->mappings && !session->failure &&
+	if (!session->record.file && session->inspection.facts && !session->failure &&
 	    !recording_would_replace(session->recording))
 		begin_recording(session, &session->failure);
-	if (!session->file)
-		return;
-	write_snapshot(session, target_state(session->target) == TARGET_ENDED ? "exit" : "detach");
-	writer_close(session->workshop->writer, session->file);
+	outlets_write(session, target_state(session->target) == TARGET_ENDED ? "exit"
+			       : session->stop_tid                           ? "stop"
+									     : "detach");
+	if (session->record.file)
+		writer_close(session->workshop->writer, session->record.file);
+	if (options_have_budget(session->workshop->options) && session->has_run)
+		budgets_judge(session);
+	if (session->stop_tid && target_state(session->target) == TARGET_DETACHED)
+		tripwire_report(session);
 }

@@ -1,15 +1,16 @@
 /* The loop that ties the rooms together. */
-#include "cli/watch.h"
-
 #include "allocators/entry_points.h"
 #include "cli/closing.h"
+#include "cli/commands.h"
 #include "cli/messages.h"
 #include "cli/signals.h"
+#include "report/words.h"
 #include "target/launch.h"
+#include "ui/dashboard.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sched.h>
-#include <sys/resource.h>
 
 enum {
 	SHORTEST_SLEEP_US = 1000,
@@ -20,6 +21,11 @@ enum {
 	/** A signal that was sent to the whole process group has reached the program within this. */
 	RELAY_DELAY_US = 20000,
 	SAME_SIGNAL_US = 200000,
+	MEMORY_CHECK_US = 25000,
+	/** Of the memory limit: where memspy acts, since that takes memory too, and what must be left
+	   afterwards. */
+	RECLAIM_AT_PERCENT = 80,
+	GIVE_UP_AT_PERCENT = 70,
 };
 
 static const int leaving_signals[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR2 };
@@ -31,10 +37,14 @@ struct watch {
 	GPtrArray *followed; /* struct followed_child */
 	GHashTable *followed_pids;
 	pid_t launched;
-	int launched_status; /* -1 until it has ended */
-	int64_t deadline_us, next_naming_us;
+	int launched_status;         /* -1 until it has ended */
+	struct dashboard *dashboard; /* NULL in batch mode */
+	struct console *console;
+	int64_t deadline_us, next_naming_us, next_memory_check_us;
 	int64_t relay_at_us[NSIG];
 	bool announced, leaving, suspending;
+	bool is_reclaiming;
+	bool abandons_program, closes_dashboard;
 	bool has_spare_processor;
 };
 
@@ -90,8 +100,9 @@ static void relay(struct watch *watch, int signal, int64_t now_us)
 	if (signals_take(signal, &info)) {
 		if (!program_is_running(watch))
 			watch->leaving |= signal != SIGUSR2;
-		else if (info.si_code != SI_KERNEL || signal == SIGHUP)
+		else if (info.si_code != SI_KERNEL || signal == SIGHUP || watch->workshop.options->stop.is_set)
 			watch->relay_at_us[signal] = now_us + RELAY_DELAY_US;
+		watch->closes_dashboard |= signal != SIGUSR2;
 	}
 	if (!watch->relay_at_us[signal] || now_us < watch->relay_at_us[signal])
 		return;
@@ -112,7 +123,8 @@ static void handle_signals(struct watch *watch, int64_t now_us)
 		for (guint i = 0; i < watch->sessions->len; i++)
 			((struct session *)watch->sessions->pdata[i])->snapshot_wanted = true;
 	if (signals_take(SIGTSTP, NULL)) {
-		watch->suspending = program_is_running(watch);
+		watch->suspending =
+			program_is_running(watch) && !watch->dashboard && !watch->workshop.options->stop.is_set;
 		if (!watch->suspending)
 			say("not suspending, which would stop the target at its next signal; Ctrl-C detaches");
 	}
@@ -121,17 +133,78 @@ static void handle_signals(struct watch *watch, int64_t now_us)
 		watch->suspending = false;
 		signals_suspend();
 	}
-	watch->leaving |= watch->deadline_us && now_us >= watch->deadline_us;
+	watch->leaving |= (watch->deadline_us && now_us >= watch->deadline_us) || watch->workshop.stopped_pid;
+}
+
+static void obey_dashboard(struct watch *watch)
+{
+	struct session *first = watch->first;
+	uint32_t focus = 0;
+	unsigned orders = dashboard_take_orders(watch->dashboard, &focus);
+	first->screen_is_ready = dashboard_is_ready(watch->dashboard);
+	first->snapshot_wanted |= (orders & ORDER_SNAPSHOT) != 0;
+	first->scan_wanted |= (orders & ORDER_SCAN) != 0;
+	if (orders & ORDER_FOCUS) {
+		first->inspection.focus = focus;
+		first->inspection.next_ms = first->screen.next_ms = 0;
+	}
+	if ((orders & (ORDER_TERMINATE | ORDER_KILL)) && program_is_running(watch))
+		kill(watch->launched, orders & ORDER_KILL ? SIGKILL : SIGTERM);
+	watch->closes_dashboard |= (orders & (ORDER_TERMINATE | ORDER_KILL)) != 0;
+	watch->abandons_program |= (orders & ORDER_LEAVE) != 0;
+	watch->leaving |= watch->abandons_program;
+}
+
+static bool is_near_limit(struct workshop *workshop, uint64_t percent)
+{
+	uint64_t used_bytes = own_memory_bytes();
+	workshop->most_memory_bytes = MAX(workshop->most_memory_bytes, used_bytes);
+	return used_bytes > workshop->memory_limit_bytes / 100 * percent;
+}
+
+static void mind_memory(struct watch *watch)
+{
+	struct workshop *workshop = &watch->workshop;
+	if (watch->leaving || !is_near_limit(workshop, RECLAIM_AT_PERCENT))
+		return;
+	workshop->reclaims++;
+	for (guint i = 0; i < watch->sessions->len; i++)
+		outlets_reclaim(watch->sessions->pdata[i]);
+	watch->is_reclaiming = true;
+}
+
+/** The snapshots that a reclaim writes take memory until they are on disk. */
+static void check_reclaim(struct watch *watch)
+{
+	for (guint i = 0; i < watch->sessions->len; i++) {
+		const struct writer_file *file =
+			((const struct session *)watch->sessions->pdata[i])->record.file;
+		if (file && writer_file_is_busy(file) && !is_near_limit(&watch->workshop, 100))
+			return;
+	}
+	watch->is_reclaiming = false;
+	malloc_trim(0);
+	for (guint i = 0;
+	     i < watch->sessions->len && (i > 0 || is_near_limit(&watch->workshop, GIVE_UP_AT_PERCENT)); i++) {
+		watch->leaving = true;
+		if (!((const struct session *)watch->sessions->pdata[i])->over)
+			session_end(watch->sessions->pdata[i],
+				    g_error_new(MEMSPY_ERROR, ERROR_FAILED,
+						"memspy has reached its memory limit of %s, so it has saved "
+						"and detached; "
+						"--sample needs less, and --memory-limit allows more",
+						word_bytes(watch->workshop.memory_limit_bytes).text));
+	}
 }
 
 static void announce(struct watch *watch)
 {
 	const struct session *first = watch->first;
-	if (watch->announced || watch->launched || !first->measured || first->over)
+	if (watch->announced || watch->launched || watch->dashboard || !first->measured || first->over)
 		return;
 	watch->announced = true;
-	say("attached to %s (%d), recording to %s; Ctrl-C detaches", first->name, target_pid(first->target),
-	    first->path);
+	say("attached to %s (%d), recording to %s; Ctrl-C detaches", session_name(first),
+	    target_pid(first->target), first->path);
 }
 
 static size_t step_sessions(struct watch *watch)
@@ -151,7 +224,7 @@ static size_t step_sessions(struct watch *watch)
 		if (session != watch->first) {
 			g_ptr_array_add(watch->followed,
 					followed_child_new(target_pid(session->target), session->path,
-							   session->file, session->failure));
+							   session->record.file, session->failure));
 			session_free(session);
 		}
 	}
@@ -186,7 +259,17 @@ static void run_loop(struct watch *watch)
 		unsigned long turnover = watch->workshop.turnover;
 		int64_t now_us = g_get_monotonic_time();
 		handle_signals(watch, now_us);
+		if (watch->dashboard)
+			obey_dashboard(watch);
+		if (now_us >= watch->next_memory_check_us) {
+			(watch->is_reclaiming ? check_reclaim : mind_memory)(watch);
+			watch->next_memory_check_us =
+				now_us + (sleep_us < LONGEST_SLEEP_US ? MEMORY_CHECK_US : G_USEC_PER_SEC);
+		}
 		size_t events = step_sessions(watch);
+		if (events >= EVENT_BATCH / 2)
+			watch->next_memory_check_us =
+				MIN(watch->next_memory_check_us, now_us + MEMORY_CHECK_US);
 		announce(watch);
 		if (now_us >= watch->next_naming_us) {
 			writer_prepare_names(watch->workshop.writer, watch->workshop.catalog);
@@ -205,6 +288,52 @@ static void run_loop(struct watch *watch)
 		if (watch->has_spare_processor && vigil_is_over(&vigil))
 			alert_until_us = g_get_monotonic_time() + ALERT_US;
 	}
+}
+
+static void wake_up(void)
+{
+	kill(getpid(), SIGCHLD);
+}
+
+static void open_dashboard(struct watch *watch)
+{
+	watch->dashboard =
+		dashboard_open(&(struct dashboard_setup){ watch->console, watch->first->path, wake_up });
+	say_to(dashboard_say, watch->dashboard);
+	outlets_open_screen(watch->first, dashboard_feed, watch->dashboard);
+}
+
+/** The last state of a process that has ended stays on screen until the user has seen enough. */
+static void close_dashboard(struct watch *watch)
+{
+	bool has_ended = target_state(watch->first->target) == TARGET_ENDED && watch->first->measured &&
+			 watch->first->has_run;
+	watch->deadline_us = 0;
+	for (struct vigil vigil; has_ended && !watch->leaving && !watch->closes_dashboard;) {
+		vigil_begin(&vigil);
+		handle_signals(watch, g_get_monotonic_time());
+		obey_dashboard(watch);
+		vigil_sleep(&vigil, watch->leaving ? 0 : G_USEC_PER_SEC);
+	}
+	writer_flush(watch->workshop.writer);
+	dashboard_close(watch->dashboard);
+	console_hand_over(watch->console, !watch->abandons_program && program_is_running(watch) &&
+						  !watch->workshop.stopped_pid);
+	say_to(NULL, NULL);
+	dashboard_free(g_steal_pointer(&watch->dashboard));
+}
+
+static void become_gdb(pid_t pid, pid_t tid, GError **error)
+{
+	g_autofree char *id = g_strdup_printf("%d", pid), *select = g_strdup_printf(GDB_THREAD_COMMAND, tid);
+	static const int inherited[] = { SIGPIPE, SIGXFSZ, SIGTTIN, SIGTTOU };
+	for (size_t i = 0; i < G_N_ELEMENTS(inherited); i++)
+		signal(inherited[i], SIG_DFL);
+	// gdb holds the process now, so the stop can be lifted; `continue` would meet it again otherwise.
+	g_autofree char *lift = g_strdup_printf("shell kill -CONT %d", pid);
+	execlp("gdb", "gdb", "-q", "-p", id, "-ex", "handle SIGCONT SIGSTOP nostop noprint nopass", "-ex", lift,
+	       "-ex", select, "-ex", "backtrace", NULL);
+	fail_with_errno(error, "cannot run gdb");
 }
 
 /** After a detach under `run`, memspy stays to give the program's exit status. */
@@ -228,21 +357,22 @@ static void release_streams(void)
 	dup2(null, STDOUT_FILENO);
 }
 
-/** Each module takes a few descriptors. */
-static void raise_file_limit(void)
-{
-	struct rlimit limit;
-	if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-		setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
-}
-
 static bool start(struct watch *watch, GError **error)
 {
 	const struct options *options = watch->workshop.options;
 	bool runs = options->command == COMMAND_RUN;
 	struct launch launch = { .pid = options->pid };
-	if (runs ? !launch_prepare(options->operands, &launch, error) : !target_check(options->pid, error))
+	bool shows_dashboard = !options->batch && dashboard_is_possible();
+	if (!outlets_check_metrics(options, error) ||
+	    (runs && shows_dashboard && !(watch->console = console_new(error))))
 		return false;
+	const struct launch_setting setting = { watch->console ? console_terminal(watch->console) : -1,
+						options->stop.is_set };
+	if (runs ? !launch_prepare(options->operands, setting, &launch, error)
+		 : !target_check(options->pid, error))
+		return false;
+	if (watch->console)
+		console_start(watch->console, launch.pid);
 	signals_install();
 	raise_file_limit();
 	struct recording *recording = create_first_recording(options, launch.pid, error);
@@ -257,10 +387,16 @@ static bool start(struct watch *watch, GError **error)
 		return false;
 	}
 	watch->first = session_new(&watch->workshop, target, recording);
+	watch->first->is_first = true;
+	watch->launched = runs ? launch.pid : 0;
 	g_ptr_array_add(watch->sessions, watch->first);
+	if (options->metrics)
+		outlets_open_metrics(watch->first);
+	if (shows_dashboard)
+		open_dashboard(watch);
 	if (runs) {
-		release_streams();
-		watch->launched = launch.pid;
+		if (!options->gdb)
+			release_streams();
 		watch->first->is_ours = true;
 		targets_await_exit(launch.pid, &watch->launched_status);
 	} else if (target_state(target) == TARGET_ALIVE) {
@@ -280,7 +416,12 @@ int watch_command(const struct options *options, GError **error)
 	struct watch watch = {
 		.workshop = { .options = options,
 			      .catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, options->debug_files),
-			      .writer = writer_new() },
+			      .writer = writer_new(),
+			      .symbolizer = symbolizer_new(),
+			      .found_pool_functions = g_hash_table_new(NULL, NULL),
+			      .verdicts = g_string_new(NULL),
+			      .memory_limit_bytes = options->memory_limit_bytes ? options->memory_limit_bytes
+										: default_memory_limit() },
 		.sessions = g_ptr_array_new(),
 		.followed = g_ptr_array_new_with_free_func(followed_child_free),
 		.followed_pids = g_hash_table_new(NULL, NULL),
@@ -292,11 +433,26 @@ int watch_command(const struct options *options, GError **error)
 	int status = EXIT_MEMSPY_FAILED;
 	if (start(&watch, error)) {
 		run_loop(&watch);
-		bool all_well = closing_report(watch.first, watch.followed);
-		wait_for_program(&watch);
-		if (all_well)
-			status = watch.launched ? watch.launched_status : 0;
+		if (watch.dashboard)
+			close_dashboard(&watch);
+		status = closing_report(watch.first, watch.followed);
+		if (watch.abandons_program && program_is_running(&watch))
+			say("%s (%d) goes on running", session_name(watch.first), watch.launched);
+		else if (!watch.workshop.stopped_pid)
+			wait_for_program(&watch);
+		if (status != EXIT_MEMSPY_FAILED && watch.launched_status > 0)
+			status = watch.launched_status;
 	}
+	console_free(watch.console);
+	if (options->gdb && watch.workshop.stopped_pid) {
+		become_gdb(watch.workshop.stopped_pid, watch.workshop.stopped_tid, error);
+		status = EXIT_MEMSPY_FAILED;
+	}
+	if (watch.workshop.census_taker)
+		g_thread_pool_free(watch.workshop.census_taker, FALSE, TRUE);
+	symbolizer_free(watch.workshop.symbolizer);
+	g_hash_table_destroy(watch.workshop.found_pool_functions);
+	g_string_free(watch.workshop.verdicts, TRUE);
 	targets_await_exit(0, NULL);
 	session_free(watch.first);
 	writer_free(watch.workshop.writer);

@@ -5,18 +5,31 @@
 
 enum { PREFETCH_DISTANCE = 12 };
 
-struct heap *heap_new(const struct catalog *catalog)
+static void make_indexes(struct heap *heap)
+{
+	for (size_t kind = 0; kind < HEAP_KINDS; kind++)
+		heap->other_sites[kind] = g_hash_table_new(NULL, NULL);
+	heap->findings = g_hash_table_new_full(NULL, NULL, NULL, g_free);
+	heap->contexts = g_hash_table_new_full(NULL, NULL, NULL, g_free);
+	heap->lookout = NULL;
+	extents_init(&heap->extents);
+}
+
+struct heap *heap_new(const struct catalog *catalog, struct heap_setup setup)
 {
 	struct heap *heap = g_new0(struct heap, 1);
 	heap->catalog = catalog;
+	heap->setup = setup;
 	// Number 0 of each stands for none.
 	heap->site_count = heap->cohort_count = heap->histogram_count = 1;
 	segment_reserve(&heap->sites, sizeof(struct site));
 	segment_reserve(&heap->cohorts, sizeof(struct cohort));
 	stack_tree_init(&heap->stacks);
 	live_table_init(&heap->live, LIVE_SHARD_BITS);
+	make_indexes(heap);
 	threads_init(heap);
 	mappings_init(heap);
+	pools_init(heap);
 	return heap;
 }
 
@@ -30,14 +43,24 @@ struct heap *heap_fork(const struct heap *heap)
 						    heap->histogram_count * sizeof(uint64_t[SIZE_CLASSES])));
 	copy->cohorts = segment_copy(&heap->cohorts, heap->cohort_count * sizeof(struct cohort));
 	copy->changed_sites = (struct segment){ 0 };
-	uint32_t *changed = segment_reserve(&copy->changed_sites, heap->site_count * sizeof *changed);
-	copy->changed_count = 0;
+	make_indexes(copy);
+	sites_change_all(copy);
 	for (uint32_t id = 1; id < heap->site_count; id++) {
-		site_at(copy, id)->changed = true;
-		changed[copy->changed_count++] = id;
+		struct site *site = site_at(copy, id);
+		bool had_findings = site->has_findings;
+		site->has_findings = false;
+		if (had_findings)
+			site_set_finding(copy, id, SITE_SEGMENT_OF,
+					 heap_site(heap, id).counters[SITE_SEGMENT_OF]);
+		if (site->heap != HEAP_MALLOC)
+			g_hash_table_insert(copy->other_sites[site->heap], GUINT_TO_POINTER(site->node),
+					    GUINT_TO_POINTER(id));
 	}
+	for (GTreeNode *node = g_tree_node_first(heap->extents.mapped); node; node = g_tree_node_next(node))
+		extents_inherit(&copy->extents, g_tree_node_key(node));
 	live_table_copy(&copy->live, &heap->live);
 	mappings_copy(copy, heap);
+	pools_copy(copy, heap);
 	threads_copy_as_ended(copy, heap);
 	return copy;
 }
@@ -54,6 +77,12 @@ void heap_free(struct heap *heap)
 	live_table_clear(&heap->live);
 	threads_clear(heap);
 	mappings_clear(heap);
+	pools_clear(heap);
+	extents_clear(&heap->extents);
+	for (size_t kind = 0; kind < HEAP_KINDS; kind++)
+		g_hash_table_destroy(heap->other_sites[kind]);
+	g_hash_table_destroy(heap->findings);
+	g_hash_table_destroy(heap->contexts);
 	g_free(heap);
 }
 
@@ -63,6 +92,7 @@ static inline uint32_t follow_stack(struct heap *heap, struct heap_lane *lane, c
 {
 	uint32_t *path = lane->nodes + event->kept;
 	uint32_t node = *path;
+	lane->depth = (uint32_t)event->kept + event->fresh;
 	for (uint32_t i = event->fresh; i-- > 0;) {
 		uint32_t location = ((const volatile uint32_t *)event->frames)[i];
 		if (G_UNLIKELY(location - 1 >= location_count - 1)) {
@@ -74,6 +104,31 @@ static inline uint32_t follow_stack(struct heap *heap, struct heap_lane *lane, c
 	return node;
 }
 
+/** Counts the end of a block of the malloc heap, and returns how many it stood for. */
+static inline uint64_t end_block(struct heap *heap, remote_addr address, struct live_block block)
+{
+	if (G_LIKELY(!heap->setup.sample_bytes)) {
+		block_end(heap, HEAP_MALLOC, address, block, 1);
+		return 1;
+	}
+	uint64_t weight = block_weight(heap, &block);
+	block_end(heap, HEAP_MALLOC, 0, block, weight);
+	return weight;
+}
+
+static struct live_block make_sample(struct heap *heap, uint32_t site, uint32_t thread, remote_addr address,
+				     uint64_t size_bytes)
+{
+	double weight = sample_weight(heap, size_bytes);
+	// Steps of the golden ratio are evenly spread, and the same in each run.
+	heap->random += ARCH_MULTIPLIER;
+	bool rounds_up = (double)heap->random / 0x1p64 < weight - floor(weight);
+	struct live_block block =
+		block_make(heap, HEAP_MALLOC, site, thread, address, size_bytes, (uint64_t)weight + rounds_up);
+	block.size_bytes |= rounds_up ? ROUNDED_UP : 0;
+	return block;
+}
+
 static inline void allocate(struct heap *heap, const struct heap_lane *lane, uint32_t node, remote_addr address,
 			    uint64_t size_bytes)
 {
@@ -81,24 +136,25 @@ static inline void allocate(struct heap *heap, const struct heap_lane *lane, uin
 	if (G_UNLIKELY(!site))
 		site = stack_tree_node(&heap->stacks, node)->site =
 			site_new(heap, HEAP_MALLOC, node, node ? lane->nodes[1] : 0);
+	size_bytes = MIN(size_bytes, MAX_BLOCK_BYTES);
 	struct live_block block =
-		block_make(heap, HEAP_MALLOC, site, lane->thread, address, MIN(size_bytes, LIVE_VALUE_MASK));
+		G_UNLIKELY(heap->setup.sample_bytes)
+			? make_sample(heap, site, lane->thread, address, size_bytes)
+			: block_make(heap, HEAP_MALLOC, site, lane->thread, address, size_bytes, 1);
 	struct live_block replaced = live_table_put(&heap->live, address, block);
 	if (G_UNLIKELY(replaced.cohort)) {
 		heap->totals[HEAP_MALLOC].unseen_frees++;
-		block_end(heap, HEAP_MALLOC, 0, replaced);
+		end_block(heap, 0, replaced);
 	}
 }
 
 static inline void release(struct heap *heap, const struct heap_lane *lane, remote_addr address,
 			   struct live_block block)
 {
-	if (!block.cohort)
-		return;
-	struct thread_record *thread = thread_at(heap, lane->thread);
-	thread->changed = true;
-	thread->view.counters[THREAD_FREES]++;
-	block_end(heap, HEAP_MALLOC, address, block);
+	if (block.cohort) {
+		uint64_t weight = end_block(heap, address, block);
+		thread_at(heap, lane->thread)->view.counters[THREAD_FREES] += weight;
+	}
 }
 
 static void begin_resize(struct heap *heap, const struct heap_lane *lane, remote_addr address)
@@ -133,21 +189,12 @@ static inline remote_addr result_of(const struct raw_event *event)
 	return event->args[event->spec->arg_count + (event->spec->pointee_arg != NO_ARG)];
 }
 
-static inline uint64_t size_of(const struct raw_event *event, const struct signature *signature)
-{
-	uint64_t size_bytes = event_arg(event, signature->size);
-	if (signature->count &&
-	    __builtin_mul_overflow(size_bytes, event_arg(event, signature->count), &size_bytes))
-		return UINT64_MAX;
-	return size_bytes;
-}
-
 static inline void apply_return(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
 				uint32_t node)
 {
 	const struct signature *signature = signature_of(event->spec);
 	remote_addr result = result_of(event);
-	uint64_t size_bytes = size_of(event, signature);
+	uint64_t size_bytes = spec_size(event->spec, event->args);
 	if (signature->operation != OP_ALLOC) {
 		remote_addr old = event_arg(event, signature->block);
 		if (signature->operation == OP_RESIZE) {
@@ -155,7 +202,7 @@ static inline void apply_return(struct heap *heap, const struct raw_event *event
 			if (result || size_bytes == 0 || signature->null_frees)
 				release(heap, lane, old, block);
 			else if (block.cohort && (block = live_table_put(&heap->live, old, block)).cohort)
-				block_end(heap, HEAP_MALLOC, 0, block);
+				end_block(heap, 0, block);
 		} else if (result && result >= size_bytes) {
 			release(heap, lane, old, live_table_take(&heap->live, old));
 			result = old;
@@ -178,19 +225,19 @@ static inline void apply(struct heap *heap, const struct raw_event *event, uint3
 	}
 	struct heap_lane *lane = heap->lanes->pdata[event->lane];
 	const struct signature *signature = signature_of(event->spec);
-	if (signature->operation == OP_FREE) {
+	if (G_UNLIKELY(signature->spec.inner)) {
+		uint32_t node = event->kind == EVENT_RETURN ? follow_stack(heap, lane, event, location_count)
+							    : STACK_ROOT;
+		(signature->pool ? pools_apply : mappings_apply)(heap, event, lane, node);
+	} else if (event->kind == EVENT_RETURN) {
+		apply_return(heap, event, lane, follow_stack(heap, lane, event, location_count));
+	} else if (signature->operation == OP_FREE || G_UNLIKELY(heap->setup.sample_bytes)) {
+		// The return of a realloc() that is no sample is not reported.
 		remote_addr address = event_arg(event, signature->block);
 		release(heap, lane, address, live_table_take(&heap->live, address));
-		return;
-	}
-	uint32_t node =
-		event->kind == EVENT_RETURN ? follow_stack(heap, lane, event, location_count) : STACK_ROOT;
-	if (G_UNLIKELY(signature->operation >= OP_MAP))
-		mappings_apply(heap, event, lane, node);
-	else if (event->kind == EVENT_RETURN)
-		apply_return(heap, event, lane, node);
-	else
+	} else {
 		begin_resize(heap, lane, event_arg(event, signature->block));
+	}
 }
 
 static inline void prefetch_block(const struct heap *heap, const struct raw_event *event)
@@ -236,16 +283,21 @@ void heap_end_program(struct heap *heap, uint64_t now_ms)
 	for (guint i = 0; i < heap->threads->len; i++) {
 		struct thread_record *thread = thread_at(heap, i);
 		thread->view.counters[THREAD_LIVE_BLOCKS] = thread->view.counters[THREAD_LIVE_BYTES] = 0;
-		thread->changed = true;
 		if (thread->unlisted)
 			threads_unlist(heap, i);
 	}
 	live_table_clear(&heap->live);
 	live_table_init(&heap->live, LIVE_SHARD_BITS);
 	g_tree_remove_all(heap->mappings);
+	pools_clear(heap);
+	pools_init(heap);
+	extents_end_program(&heap->extents);
+	for (uint32_t id = 1; id < heap->site_count; id++)
+		for (enum site_counter counter = SITE_FIRST_FINDING; counter < SITE_SEGMENT_OF; counter++)
+			site_set_finding(heap, id, counter, 0);
 }
 
-const struct heap_totals *heap_totals(const struct heap *heap, enum heap_kind kind)
+const struct heap_totals *heap_totals(const struct heap *heap, size_t kind)
 {
 	return &heap->totals[kind];
 }
@@ -265,4 +317,42 @@ uint64_t heap_damaged_events(const struct heap *heap)
 const struct stack_tree *heap_stacks(const struct heap *heap)
 {
 	return &heap->stacks;
+}
+
+void heap_set_lookout(struct heap *heap, struct lookout *lookout)
+{
+	heap->lookout = lookout;
+}
+
+struct extents *heap_extents(struct heap *heap)
+{
+	return &heap->extents;
+}
+
+size_t heap_kind_count(const struct heap *heap)
+{
+	return HEAP_FIRST_POOL + (heap->setup.pools ? heap->setup.pools->len : 0);
+}
+
+const char *heap_name(const struct heap *heap, size_t kind)
+{
+	return kind == HEAP_MALLOC ? "malloc"
+	       : kind == HEAP_MMAP
+		       ? "mmap"
+		       : ((const struct pool *)heap->setup.pools->pdata[kind - HEAP_FIRST_POOL])->name;
+}
+
+unsigned heap_segment_count(const struct heap *heap)
+{
+	const struct segment *own[] = { &heap->stacks.nodes,  &heap->stacks.index, &heap->sites,
+					&heap->changed_sites, &heap->histograms,   &heap->cohorts };
+	unsigned count = 0;
+	for (size_t i = 0; i < G_N_ELEMENTS(own); i++)
+		count += own[i]->base != NULL;
+	for (size_t kind = 0, entries = 0; kind < heap_kind_count(heap); kind++)
+		for (struct live_cursor cursor = { 0 };
+		     kind != HEAP_MMAP &&
+		     live_table_slice(heap_live_table(heap, kind), &cursor, SIZE_MAX, &entries);)
+			count++;
+	return count;
 }

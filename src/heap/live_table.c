@@ -73,3 +73,17 @@ void live_table_make_room(struct live_table *table, struct live_shard *full)
 			live_table_put(table, entries[i].address, live_entry_block(&entries[i]));
 	shard_free(full);
 }
+
+const struct live_entry *live_table_slice(const struct live_table *table, struct live_cursor *cursor,
+					  size_t limit, size_t *count)
+{
+	*count = 0;
+	if (cursor->shard < DIRECTORY_SIZE && cursor->entry > table->directory[cursor->shard]->mask)
+		*cursor = (struct live_cursor){ cursor->shard + span_of(table->directory[cursor->shard]), 0 };
+	if (cursor->shard >= DIRECTORY_SIZE)
+		return NULL;
+	const struct live_shard *shard = table->directory[cursor->shard];
+	*count = MIN(limit, shard->mask + 1ULL - cursor->entry);
+	cursor->entry += *count;
+	return (const struct live_entry *)shard->entries.base + cursor->entry - *count;
+}

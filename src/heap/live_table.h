@@ -41,6 +41,15 @@ void live_table_copy(struct live_table *copy, const struct live_table *table);
 void live_table_clear(struct live_table *table);
 void live_table_make_room(struct live_table *table, struct live_shard *shard);
 
+struct live_cursor {
+	size_t shard, entry;
+};
+
+/** The next entries, full or empty, @limit at most; NULL at the end. If the table changes meanwhile, some may
+ * be missed or met twice. */
+const struct live_entry *live_table_slice(const struct live_table *table, struct live_cursor *cursor,
+					  size_t limit, size_t *count);
+
 static inline uint64_t live_hash(remote_addr address)
 {
 	// One multiplication leaves the middle bits in step for addresses that are a fixed stride apart.
@@ -81,6 +90,13 @@ static inline struct live_entry *live_shard_find(const struct live_shard *shard,
 static inline struct live_block live_entry_block(const struct live_entry *entry)
 {
 	return (struct live_block){ (uint64_t)entry->size_high << 32 | entry->size_low, entry->cohort };
+}
+
+/** Its cohort is 0 if there is none. */
+static inline struct live_block live_table_get(const struct live_table *table, remote_addr address)
+{
+	return live_entry_block(
+		live_shard_find(live_shard_of(table, live_hash(address)), address, live_hash(address)));
 }
 
 /** Returns the block that was there, whose cohort is 0 if there was none. */

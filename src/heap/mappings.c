@@ -24,12 +24,6 @@ static void put(struct heap *heap, struct pending_block piece)
 void mappings_init(struct heap *heap)
 {
 	heap->mappings = g_tree_new_full(compare_pieces, NULL, g_free, NULL);
-	heap->mapping_sites = g_hash_table_new(NULL, NULL);
-}
-
-static void copy_site(void *node, void *site, void *copy)
-{
-	g_hash_table_insert(copy, node, site);
 }
 
 void mappings_copy(struct heap *copy, const struct heap *heap)
@@ -37,13 +31,11 @@ void mappings_copy(struct heap *copy, const struct heap *heap)
 	mappings_init(copy);
 	for (GTreeNode *node = g_tree_node_first(heap->mappings); node; node = g_tree_node_next(node))
 		put(copy, *(const struct pending_block *)g_tree_node_key(node));
-	g_hash_table_foreach(heap->mapping_sites, copy_site, copy->mapping_sites);
 }
 
 void mappings_clear(struct heap *heap)
 {
 	g_tree_unref(heap->mappings);
-	g_hash_table_destroy(heap->mapping_sites);
 }
 
 /** Puts back a part of @whole, which from now on counts as a block of its own. */
@@ -84,7 +76,7 @@ static void end_pieces(struct heap *heap, GArray *pieces)
 {
 	for (guint i = 0; i < pieces->len; i++) {
 		const struct pending_block *piece = &g_array_index(pieces, struct pending_block, i);
-		block_end(heap, HEAP_MMAP, piece->address, piece->block);
+		block_end(heap, HEAP_MMAP, piece->address, piece->block, 1);
 	}
 	g_array_set_size(pieces, 0);
 }
@@ -106,42 +98,34 @@ static void restore_pieces(struct heap *heap, GArray *pieces)
 	g_array_set_size(pieces, 0);
 }
 
-/** An allocator also maps memory outside the calls that are wrapped: in free(), and on threads of its own. */
-static bool is_allocators(const struct heap *heap, uint32_t node)
-{
-	for (; node != STACK_ROOT; node = stack_tree_node(&heap->stacks, node)->parent)
-		if (catalog_location(heap->catalog, stack_tree_node(&heap->stacks, node)->location)
-			    ->in_allocator)
-			return true;
-	return false;
-}
-
 static void add_mapping(struct heap *heap, const struct heap_lane *lane, uint32_t node, remote_addr address,
 			uint64_t size_bytes)
 {
-	uint32_t site = GPOINTER_TO_UINT(g_hash_table_lookup(heap->mapping_sites, GUINT_TO_POINTER(node)));
+	uint32_t site =
+		GPOINTER_TO_UINT(g_hash_table_lookup(heap->other_sites[HEAP_MMAP], GUINT_TO_POINTER(node)));
 	if (!site) {
-		if (is_allocators(heap, node))
-			return;
 		site = site_new(heap, HEAP_MMAP, node, node ? lane->nodes[1] : 0);
-		g_hash_table_insert(heap->mapping_sites, GUINT_TO_POINTER(node), GUINT_TO_POINTER(site));
+		g_hash_table_insert(heap->other_sites[HEAP_MMAP], GUINT_TO_POINTER(node),
+				    GUINT_TO_POINTER(site));
 	}
 	put(heap, (struct pending_block){
-			  address, block_make(heap, HEAP_MMAP, site, lane->thread, address, size_bytes) });
+			  address, block_make(heap, HEAP_MMAP, site, lane->thread, address, size_bytes, 1) });
 }
 
 void mappings_apply(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
 		    uint32_t node)
 {
 	const struct signature *signature = signature_of(event->spec);
-	if (signature->operation == OP_PROTECT)
+	bool is_applications = event->kind == EVENT_RETURN && signature->operation != OP_CONTROL &&
+			       !context_interpret(heap, event, lane, node);
+	if (signature->operation >= OP_PROTECT)
 		return;
 	struct thread_record *thread = thread_at(heap, lane->thread);
 	if (!thread->unmapping)
 		thread->unmapping = g_array_new(FALSE, FALSE, sizeof(struct pending_block));
 	GArray *pending = thread->unmapping;
 	if (event->kind == EVENT_ENTRY) {
-		// Any that are left were unmapped inside another probed call, whose outcome is not reported.
+		// Any that are left were unmapped by a call whose return was lost.
 		end_pieces(heap, pending);
 		cut_out(heap, event_arg(event, ARG0), event_arg(event, ARG1), pending);
 		return;
@@ -151,18 +135,18 @@ void mappings_apply(struct heap *heap, const struct raw_event *event, const stru
 		((uint32_t)result == 0 ? end_pieces : restore_pieces)(heap, pending);
 		return;
 	}
-	uint64_t size_bytes = event_arg(event, signature->size), flags = event_arg(event, ARG3);
+	uint64_t size_bytes = spec_size(event->spec, event->args), flags = event_arg(event, ARG3);
 	bool mapped =
 		result <= LIVE_VALUE_MASK && result % ARCH_PAGE_BYTES == 0 && size_bytes - 1 < LIVE_VALUE_MASK;
 	bool anonymous = flags & MAP_ANONYMOUS;
 	if (signature->operation == OP_REMAP) {
-		// Of a mapping from before the attach, it is not known whether it is anonymous.
-		anonymous = pending->len > 0;
+		anonymous = pending->len > 0 || (mapped && is_applications && heap->lookout &&
+						 lookout_is_anonymous(heap->lookout, result));
 		(mapped && !(flags & MREMAP_DONTUNMAP) ? end_pieces : restore_pieces)(heap, pending);
 	}
 	if (!mapped)
 		return;
 	replace_range(heap, result, size_bytes);
-	if (anonymous)
+	if (anonymous && is_applications)
 		add_mapping(heap, lane, node, result, size_bytes);
 }

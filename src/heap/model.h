@@ -5,6 +5,8 @@
 #include "heap/heap.h"
 #include "heap/live_table.h"
 
+#include <math.h>
+
 enum { COHORT_MS = 100, COHORT_CACHE_SIZE = 1 << 12, MAX_PENDING_RESIZES = 8 };
 
 struct site {
@@ -17,6 +19,7 @@ struct site {
 	uint8_t heap;
 	uint8_t ending;
 	bool changed;
+	bool has_findings;
 };
 
 /**
@@ -41,21 +44,30 @@ struct thread_record {
 	struct thread_view view;
 	remote_addr last_made[HEAP_KINDS];
 	uint32_t lane_count;
-	bool changed;
+	uint32_t serial;
 	bool unlisted; /* it is added to the sum of ended threads once it has no live block */
 	uint32_t pending_count;
 	struct pending_block pending[MAX_PENDING_RESIZES];
+	struct pool_resize {
+		remote_addr address;
+		struct live_block block;
+		uint64_t key;
+		uint8_t kind;
+	} resizing;        /* the same for a pool */
 	GArray *unmapping; /* the same for munmap() and mremap(); may be NULL */
 };
 
 struct heap_lane {
 	uint32_t thread;
+	uint32_t depth;
 	uint32_t nodes[RECORDER_STACK_CAPACITY + 1]; /* of the last stack, from the root */
 };
 
 struct heap {
 	const struct catalog *catalog;
+	struct heap_setup setup;
 	uint64_t now_ms;
+	uint64_t random;
 	struct heap_totals totals[HEAP_KINDS];
 	uint64_t recent_peak_bytes;
 	uint64_t damaged_events;
@@ -66,13 +78,19 @@ struct heap {
 	uint32_t cohort_cache[COHORT_CACHE_SIZE];
 	struct live_table live;
 
-	GArray *threads;           /* struct thread_record */
-	GHashTable *living;        /* tid to index */
-	GArray *free_threads;      /* indexes */
-	uint32_t listed_ended;     /* ended threads that keep a record of their own */
-	GPtrArray *lanes;          /* struct heap_lane, or NULL */
-	GTree *mappings;           /* struct pending_block, by range */
-	GHashTable *mapping_sites; /* node to site */
+	GArray *threads;                     /* struct thread_record */
+	GHashTable *living;                  /* tid to index */
+	GArray *free_threads;                /* indexes */
+	uint32_t listed_ended;               /* ended threads that keep a record of their own */
+	GPtrArray *lanes;                    /* struct heap_lane, or NULL */
+	GTree *mappings;                     /* struct pending_block, by range */
+	GHashTable *other_sites[HEAP_KINDS]; /* node to site, for each heap but malloc */
+	GHashTable *findings;                /* site to its counters from SITE_FIRST_FINDING on */
+	GHashTable *contexts;                /* node to struct call_context */
+	struct pool_heap *pools;
+	struct lookout *lookout;
+	struct extents extents;
+	uint32_t thread_serial;
 };
 
 static inline struct site *site_at(const struct heap *heap, uint32_t id)
@@ -97,8 +115,50 @@ static inline uint64_t event_arg(const struct raw_event *event, uint8_t argument
 
 /* sites.c */
 
-uint32_t site_new(struct heap *heap, enum heap_kind kind, uint32_t node, uint32_t outermost_node);
-void site_count_class(struct heap *heap, struct site *site, unsigned class);
+uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outermost_node);
+/** Its calls by size class. If it had no such table, one is made, and is all zeros. */
+uint64_t *site_histogram(struct heap *heap, struct site *site);
+void site_count_class(struct heap *heap, struct site *site, unsigned class, uint64_t calls);
+void site_set_finding(struct heap *heap, uint32_t id, enum site_counter counter, uint64_t value);
+void sites_change_all(struct heap *heap);
+
+/* pools.c */
+void pools_init(struct heap *heap);
+void pools_copy(struct heap *copy, const struct heap *heap);
+void pools_clear(struct heap *heap);
+void pools_apply(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane, uint32_t node);
+/** 1 + the number of the pool, or of the pool @only if that is not 0, inside whose call the stack @node is; or
+ * 0. */
+uint8_t pools_enclosing(const struct heap *heap, uint32_t node, uint8_t only);
+/** NULL for the mmap heap. */
+const struct live_table *heap_live_table(const struct heap *heap, size_t kind);
+
+/* contexts.c */
+/** Hands a return to the lookout. Returns whether the call was not the application's own. */
+bool context_interpret(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
+		       uint32_t node);
+
+/*
+ * A sample stands for 1/p blocks, where p was its chance. Counters are whole numbers, so that is rounded up or
+ * down at random, with the right odds, and the top bit of the block's size remembers which.
+ */
+#define ROUNDED_UP (1ULL << 47)
+#define MAX_BLOCK_BYTES (ROUNDED_UP - 1)
+
+static inline double sample_weight(const struct heap *heap, uint64_t size_bytes)
+{
+	return -1 / expm1(-(double)arch_sampled_bytes(size_bytes) / (double)heap->setup.sample_bytes);
+}
+
+/** For a block of the malloc heap. Leaves its plain size in @block. */
+static inline uint64_t block_weight(const struct heap *heap, struct live_block *block)
+{
+	if (G_LIKELY(!heap->setup.sample_bytes))
+		return 1;
+	bool rounded_up = block->size_bytes & ROUNDED_UP;
+	block->size_bytes &= MAX_BLOCK_BYTES;
+	return (uint64_t)sample_weight(heap, block->size_bytes) + rounded_up;
+}
 
 /* threads.c */
 
@@ -174,29 +234,29 @@ static inline void cohort_dissolve(struct heap *heap, struct site *site, uint32_
 	heap->free_cohort = id;
 }
 
-/** Counts a new block at @address. */
-static inline struct live_block block_make(struct heap *heap, enum heap_kind kind, uint32_t site_id,
-					   uint32_t maker, remote_addr address, uint64_t size_bytes)
+/** Counts a new block at @address, as @weight blocks. */
+static inline struct live_block block_make(struct heap *heap, size_t kind, uint32_t site_id, uint32_t maker,
+					   remote_addr address, uint64_t size_bytes, uint64_t weight)
 {
 	struct heap_totals *totals = &heap->totals[kind];
 	struct site *site = site_at(heap, site_id);
 	site_touch(heap, site, site_id, totals);
 	unsigned class = size_class_of(size_bytes);
 	if (site->histogram || (site->calls && class != size_class_of(site->largest)))
-		site_count_class(heap, site, class);
-	site->calls++;
-	site->bytes += size_bytes;
+		site_count_class(heap, site, class, weight);
+	site->calls += weight;
+	site->bytes += weight * size_bytes;
 	site->largest = MAX(site->largest, size_bytes);
-	site->live_blocks++;
-	site->live_bytes += size_bytes;
+	site->live_blocks += weight;
+	site->live_bytes += weight * size_bytes;
 	site->peak_bytes = MAX(site->peak_bytes, site->live_bytes);
 
-	totals->calls++;
-	totals->calls_by_ending[site->ending]++;
-	totals->bytes += size_bytes;
+	totals->calls += weight;
+	totals->calls_by_ending[site->ending] += weight;
+	totals->bytes += weight * size_bytes;
 	totals->largest = MAX(totals->largest, size_bytes);
-	totals->live_blocks++;
-	totals->live_bytes += size_bytes;
+	totals->live_blocks += weight;
+	totals->live_bytes += weight * size_bytes;
 	totals->peak_ms = totals->live_bytes > totals->peak_bytes ? heap->now_ms : totals->peak_ms;
 	totals->peak_bytes = MAX(totals->peak_bytes, totals->live_bytes);
 
@@ -204,11 +264,10 @@ static inline struct live_block block_make(struct heap *heap, enum heap_kind kin
 	thread->last_made[kind] = address;
 	if (kind == HEAP_MALLOC) {
 		heap->recent_peak_bytes = MAX(heap->recent_peak_bytes, totals->live_bytes);
-		thread->changed = true;
-		thread->view.counters[THREAD_CALLS]++;
-		thread->view.counters[THREAD_BYTES] += size_bytes;
-		thread->view.counters[THREAD_LIVE_BLOCKS]++;
-		thread->view.counters[THREAD_LIVE_BYTES] += size_bytes;
+		thread->view.counters[THREAD_CALLS] += weight;
+		thread->view.counters[THREAD_BYTES] += weight * size_bytes;
+		thread->view.counters[THREAD_LIVE_BLOCKS] += weight;
+		thread->view.counters[THREAD_LIVE_BYTES] += weight * size_bytes;
 	}
 	uint32_t cohort = cohort_join(heap, site_id, maker);
 	cohort_at(heap, cohort)->live_blocks++;
@@ -216,8 +275,8 @@ static inline struct live_block block_make(struct heap *heap, enum heap_kind kin
 }
 
 /** Counts the end of the block at @address. With an address of 0 it is never a temporary. */
-static inline void block_end(struct heap *heap, enum heap_kind kind, remote_addr address,
-			     struct live_block block)
+static inline void block_end(struct heap *heap, size_t kind, remote_addr address, struct live_block block,
+			     uint64_t weight)
 {
 	struct heap_totals *totals = &heap->totals[kind];
 	struct cohort *cohort = cohort_at(heap, block.cohort);
@@ -226,19 +285,18 @@ static inline void block_end(struct heap *heap, enum heap_kind kind, remote_addr
 	struct site *site = site_at(heap, cohort->site);
 	bool temporary = address && thread->last_made[kind] == address;
 	site_touch(heap, site, cohort->site, totals);
-	site->live_blocks--;
-	site->live_bytes -= block.size_bytes;
+	site->live_blocks -= weight;
+	site->live_bytes -= weight * block.size_bytes;
 	site->temporary += temporary;
-	site->lifetime_ms += heap->now_ms - cohort->born_ms;
-	totals->live_blocks--;
-	totals->live_bytes -= block.size_bytes;
+	site->lifetime_ms += weight * (heap->now_ms - cohort->born_ms);
+	totals->live_blocks -= weight;
+	totals->live_bytes -= weight * block.size_bytes;
 	totals->temporary += temporary;
 	if (--cohort->live_blocks == 0)
 		cohort_dissolve(heap, site, block.cohort);
 	if (kind == HEAP_MALLOC) {
-		thread->changed = true;
-		thread->view.counters[THREAD_LIVE_BYTES] -= block.size_bytes;
-		if (--thread->view.counters[THREAD_LIVE_BLOCKS] == 0 && G_UNLIKELY(thread->unlisted))
+		thread->view.counters[THREAD_LIVE_BYTES] -= weight * block.size_bytes;
+		if ((thread->view.counters[THREAD_LIVE_BLOCKS] -= weight) == 0 && G_UNLIKELY(thread->unlisted))
 			threads_unlist(heap, maker);
 	}
 }

@@ -32,6 +32,13 @@ struct segment segment_copy(const struct segment *segment, size_t used_bytes)
 	return copy;
 }
 
+void segment_shrink(struct segment *segment, size_t used_bytes)
+{
+	size_t kept_bytes = (used_bytes / FIRST_BYTES + 1) * FIRST_BYTES;
+	if (kept_bytes < segment->size_bytes)
+		madvise((char *)segment->base + kept_bytes, segment->size_bytes - kept_bytes, MADV_DONTNEED);
+}
+
 void segment_free(struct segment *segment)
 {
 	if (segment->base)

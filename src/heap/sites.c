@@ -5,7 +5,7 @@ static uint64_t *histogram_at(const struct heap *heap, uint32_t id)
 	return (uint64_t *)heap->histograms.base + (size_t)id * SIZE_CLASSES;
 }
 
-uint32_t site_new(struct heap *heap, enum heap_kind kind, uint32_t node, uint32_t outermost_node)
+uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outermost_node)
 {
 	uint32_t id = heap->site_count++;
 	segment_reserve(&heap->sites, heap->site_count * sizeof(struct site));
@@ -14,18 +14,81 @@ uint32_t site_new(struct heap *heap, enum heap_kind kind, uint32_t node, uint32_
 	enum stack_ending ending = outermost >= LOCATION_FIRST      ? STACK_WHOLE
 				   : outermost == LOCATION_TOO_DEEP ? STACK_TOO_DEEP
 								    : STACK_UNWINDING_FAILED;
-	*site_at(heap, id) = (struct site){ .node = node, .heap = kind, .ending = ending };
+	*site_at(heap, id) = (struct site){ .node = node, .heap = (uint8_t)kind, .ending = ending };
+	site_touch(heap, site_at(heap, id), id, &heap->totals[kind]);
+	uint8_t pool = kind < HEAP_FIRST_POOL ? pools_enclosing(heap, node, 0) : 0;
+	if (pool)
+		site_set_finding(heap, id, SITE_SEGMENT_OF, HEAP_FIRST_POOL + pool - 1U);
 	return id;
 }
 
-void site_count_class(struct heap *heap, struct site *site, unsigned class)
+uint64_t *site_histogram(struct heap *heap, struct site *site)
 {
 	if (!site->histogram) {
 		site->histogram = heap->histogram_count++;
 		segment_reserve(&heap->histograms, heap->histogram_count * sizeof(uint64_t[SIZE_CLASSES]));
-		histogram_at(heap, site->histogram)[size_class_of(site->largest)] = site->calls;
 	}
-	histogram_at(heap, site->histogram)[class]++;
+	return histogram_at(heap, site->histogram);
+}
+
+void site_count_class(struct heap *heap, struct site *site, unsigned class, uint64_t calls)
+{
+	if (!site->histogram)
+		site_histogram(heap, site)[size_class_of(site->largest)] = site->calls;
+	histogram_at(heap, site->histogram)[class] += calls;
+}
+
+void site_set_finding(struct heap *heap, uint32_t id, enum site_counter counter, uint64_t value)
+{
+	struct site *site = site_at(heap, id);
+	if (!site->has_findings && !value)
+		return;
+	if (!site->has_findings)
+		g_hash_table_insert(heap->findings, GUINT_TO_POINTER(id),
+				    g_new0(uint64_t, SITE_COUNTERS - SITE_FIRST_FINDING));
+	site->has_findings = true;
+	uint64_t *found = (uint64_t *)g_hash_table_lookup(heap->findings, GUINT_TO_POINTER(id)) +
+			  (counter - SITE_FIRST_FINDING);
+	if (*found != value)
+		site_touch(heap, site, id, &heap->totals[site->heap]);
+	*found = value;
+}
+
+void sites_change_all(struct heap *heap)
+{
+	segment_free(&heap->changed_sites);
+	uint32_t *changed = segment_reserve(&heap->changed_sites, heap->site_count * sizeof *changed);
+	heap->changed_count = 0;
+	for (uint32_t id = 1; id < heap->site_count; id++) {
+		site_at(heap, id)->changed = true;
+		changed[heap->changed_count++] = id;
+	}
+}
+
+GArray *heap_top_sites(const struct heap *heap, size_t kind, enum site_counter counter, size_t count)
+{
+	GArray *top = g_array_new(FALSE, FALSE, sizeof(uint32_t));
+	g_autoptr(GArray) values = g_array_new(FALSE, FALSE, sizeof(uint64_t));
+	uint64_t threshold = 0;
+	for (uint32_t id = 1; id < heap->site_count; id++) {
+		const struct site *site = site_at(heap, id);
+		if (site->heap != kind)
+			continue;
+		uint64_t value =
+			counter == SITE_LIVE_BYTES ? site->live_bytes : heap_site(heap, id).counters[counter];
+		if (value <= threshold)
+			continue;
+		guint at = top->len;
+		while (at > 0 && g_array_index(values, uint64_t, at - 1) < value)
+			at--;
+		g_array_insert_val(top, at, id);
+		g_array_insert_val(values, at, value);
+		if (top->len >= count) {
+			g_array_set_size(top, (guint)count);
+			threshold = g_array_index(g_array_set_size(values, (guint)count), uint64_t, count - 1);
+		}
+	}
+	return top;
 }
 
 uint32_t heap_site_count(const struct heap *heap)
@@ -38,7 +101,7 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 	const struct site *site = site_at(heap, id);
 	const struct cohort *newest = cohort_at(heap, site->newest_cohort);
 	bool peaked_since = site->heap_peak_seen != heap->totals[site->heap].peak_bytes;
-	return (struct site_view){
+	struct site_view view = {
 		.counters = {
 			[SITE_CALLS] = site->calls,
 			[SITE_BYTES] = site->bytes,
@@ -56,6 +119,11 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 		.node = site->node,
 		.heap = site->heap,
 	};
+	if (site->has_findings)
+		memcpy(view.counters + SITE_FIRST_FINDING,
+		       g_hash_table_lookup(heap->findings, GUINT_TO_POINTER(id)),
+		       (SITE_COUNTERS - SITE_FIRST_FINDING) * sizeof(uint64_t));
+	return view;
 }
 
 const uint32_t *heap_take_changed_sites(struct heap *heap, size_t *count)

@@ -36,8 +36,7 @@ void threads_unlist(struct heap *heap, uint32_t index)
 	struct thread_record *thread = thread_at(heap, index), *sum = thread_at(heap, ENDED_SUM);
 	for (size_t i = 0; i < THREAD_COUNTERS; i++)
 		sum->view.counters[i] += thread->view.counters[i];
-	sum->changed = true;
-	*thread = (struct thread_record){ .view.ended = true, .changed = true };
+	*thread = (struct thread_record){ .view.ended = true };
 	g_array_append_val(heap->free_threads, index);
 }
 
@@ -45,8 +44,8 @@ void threads_unlist(struct heap *heap, uint32_t index)
 static void end_thread(struct heap *heap, uint32_t index)
 {
 	struct thread_record *thread = thread_at(heap, index);
-	thread->view.ended = thread->changed = true;
-	thread->pending_count = thread->lane_count = 0;
+	thread->view.ended = true;
+	thread->pending_count = thread->lane_count = thread->resizing.block.cohort = 0;
 	g_clear_pointer(&thread->unmapping, g_array_unref);
 	if (heap->listed_ended < MAX_LISTED_ENDED)
 		heap->listed_ended++;
@@ -64,7 +63,6 @@ void threads_copy_as_ended(struct heap *copy, const struct heap *heap)
 	g_array_append_vals(copy->free_threads, heap->free_threads->data, heap->free_threads->len);
 	for (guint i = 0; i < copy->threads->len; i++) {
 		struct thread_record *thread = thread_at(copy, i);
-		thread->changed = true;
 		thread->unmapping = NULL;
 		if (!thread->view.ended)
 			end_thread(copy, i);
@@ -82,12 +80,14 @@ void threads_open_lane(struct heap *heap, uint16_t number, uint32_t tid)
 		} else {
 			g_array_set_size(heap->threads, index + 1);
 		}
-		*thread_at(heap, index) = (struct thread_record){ .view.tid = tid, .changed = true };
+		*thread_at(heap, index) =
+			(struct thread_record){ .view.tid = tid, .serial = ++heap->thread_serial };
 		g_hash_table_insert(heap->living, GUINT_TO_POINTER(tid), GUINT_TO_POINTER(index));
 	}
 	thread_at(heap, index)->lane_count++;
 	struct heap_lane *lane = g_new(struct heap_lane, 1);
 	lane->thread = index;
+	lane->depth = 0;
 	lane->nodes[0] = STACK_ROOT;
 	g_ptr_array_set_size(heap->lanes, MAX((int)heap->lanes->len, number + 1));
 	heap->lanes->pdata[number] = lane;
@@ -101,6 +101,8 @@ void threads_close_lane(struct heap *heap, uint16_t number, const char *name)
 		memcpy(thread->view.name, name, THREAD_NAME_BYTES - 1);
 	if (--thread->lane_count == 0) {
 		g_hash_table_remove(heap->living, GUINT_TO_POINTER(thread->view.tid));
+		if (heap->lookout)
+			lookout_thread_ends(heap->lookout, thread->view.tid);
 		end_thread(heap, lane->thread);
 	}
 }
@@ -110,10 +112,25 @@ uint32_t heap_thread_count(const struct heap *heap)
 	return heap->threads->len;
 }
 
-struct thread_view *heap_take_changed_thread(struct heap *heap, uint32_t index)
+struct thread_view *heap_thread(const struct heap *heap, uint32_t index)
 {
-	struct thread_record *thread = thread_at(heap, index);
-	bool changed = thread->changed;
-	thread->changed = false;
-	return changed ? &thread->view : NULL;
+	return &thread_at(heap, index)->view;
+}
+
+bool heap_is_moving_a_block(const struct heap *heap)
+{
+	for (guint i = 0; i < heap->threads->len; i++)
+		if (thread_at(heap, i)->pending_count)
+			return true;
+	return false;
+}
+
+uint32_t heap_last_stack(const struct heap *heap, uint32_t tid)
+{
+	for (guint i = 0; i < heap->lanes->len; i++) {
+		const struct heap_lane *lane = heap->lanes->pdata[i];
+		if (lane && thread_at(heap, lane->thread)->view.tid == tid)
+			return lane->nodes[lane->depth];
+	}
+	return STACK_ROOT;
 }

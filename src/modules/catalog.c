@@ -168,3 +168,8 @@ const struct location *catalog_location(const struct catalog *catalog, uint32_t 
 {
 	return &g_array_index(catalog->locations, struct location, id);
 }
+
+GList *catalog_modules(const struct catalog *catalog)
+{
+	return g_hash_table_get_values(catalog->by_identity);
+}

@@ -8,6 +8,10 @@ struct location {
 	const struct module *module;
 	remote_addr address; /* within the module, inside the instruction that made the call */
 	bool in_allocator;
+	/* If set, this is no frame but marks a probed call that has not returned: its probe_spec and its name.
+	 */
+	const void *marks;
+	const char *call;
 };
 
 struct catalog;
@@ -24,6 +28,8 @@ const struct module *catalog_module(struct catalog *catalog, const struct target
 /** A new stand-in module for the code that @target makes at run time. */
 const struct module *catalog_generated_code(struct catalog *catalog, const struct target *target, int root_fd);
 struct image *catalog_image(const struct catalog *catalog, const struct module *module);
+/** Every `struct module` that is a file. */
+GList *catalog_modules(const struct catalog *catalog);
 /** Whether any module has matched @file. */
 bool catalog_uses_debug_file(const struct catalog *catalog, const struct debug_file *file);
 

@@ -258,8 +258,8 @@ static Elf_Data *find_eh_frame(Elf *elf, GElf_Addr *address)
 	return NULL;
 }
 
-void cfi_visit_passive_functions(struct image *image, bool (*visit)(void *data, struct remote_range function),
-				 void *data)
+void cfi_visit_functions(struct image *image, bool only_passive,
+			 bool (*visit)(void *data, struct remote_range function), void *data)
 {
 	Dwarf_Addr bias = 0, address = 0;
 	Elf *elf = dwfl_module_getelf(image_dwfl(image), &bias);
@@ -268,14 +268,16 @@ void cfi_visit_passive_functions(struct image *image, bool (*visit)(void *data, 
 	Dwarf_CFI_Entry entry, common;
 	for (Dwarf_Off at = 0, next = 0, ignored = 0;
 	     section && dwarf_next_cfi(ident, section, true, at, &next, &entry) == 0; at = next) {
-		// With "zR" alone there is no personality routine, and the one byte is the encoding of the
-		// range.
+		// With "zR" alone there is no personality routine. The "R" gives the encoding of the range.
 		int32_t range[2];
 		if (dwarf_cfi_cie_p(&entry) || (size_t)(entry.fde.end - entry.fde.start) < sizeof range ||
 		    dwarf_next_cfi(ident, section, true, entry.fde.CIE_pointer, &ignored, &common) != 0 ||
-		    !dwarf_cfi_cie_p(&common) || strcmp(common.cie.augmentation, "zR") != 0 ||
-		    common.cie.augmentation_data_size != 1 ||
-		    common.cie.augmentation_data[0] != (DW_EH_PE_pcrel | DW_EH_PE_sdata4))
+		    !dwarf_cfi_cie_p(&common) ||
+		    !(only_passive ? strcmp(common.cie.augmentation, "zR") == 0
+				   : g_str_has_suffix(common.cie.augmentation, "R")) ||
+		    common.cie.augmentation_data_size == 0 ||
+		    common.cie.augmentation_data[common.cie.augmentation_data_size - 1] !=
+			    (DW_EH_PE_pcrel | DW_EH_PE_sdata4))
 			continue;
 		memcpy(range, entry.fde.start, sizeof range);
 		remote_addr start =
@@ -283,4 +285,43 @@ void cfi_visit_passive_functions(struct image *image, bool (*visit)(void *data, 
 		if (!visit(data, (struct remote_range){ start, start + (uint32_t)range[1] }))
 			return;
 	}
+}
+
+static bool keep_if_it_starts_there(void *wanted, struct remote_range function)
+{
+	struct remote_range *range = wanted;
+	if (function.start == range->start)
+		*range = function;
+	return function.start != range->start;
+}
+
+struct remote_range cfi_function_from(struct image *image, remote_addr start)
+{
+	const struct symbol *symbol = image_function_at(image, start);
+	struct remote_range range = { start, start };
+	if (symbol && symbol->range.start == start)
+		return symbol->range;
+	cfi_visit_functions(image, false, keep_if_it_starts_there, &range);
+	return range;
+}
+
+struct argument_search {
+	struct image *image;
+	bool found;
+};
+
+static bool look_for_argument(void *data, remote_addr pc, int base, int64_t offset)
+{
+	struct argument_search *search = data;
+	struct frame_rule rule = cfi_rule(search->image, pc);
+	search->found = rule.shape == FRAME_PLAIN && rule.cfa_register == base && offset >= rule.cfa_offset;
+	return !search->found;
+}
+
+bool cfi_reads_stack_arguments(struct image *image, struct remote_range function)
+{
+	struct argument_search search = { image, false };
+	struct arch_code code = image_code(image, function);
+	arch_visit_frame_operands(&code, look_for_argument, &search);
+	return search.found;
 }

@@ -28,7 +28,9 @@ typedef bool cfi_word_reader(void *data, remote_addr address, uint64_t *word);
 bool cfi_step(struct image *image, remote_addr address, cfi_word_reader *read, void *data,
 	      uint64_t regs[ARCH_DWARF_REGS], bool *signal_frame);
 
-/** Calls @visit, until it is false, for the functions whose CFI lets an exception pass with no code being run.
- */
-void cfi_visit_passive_functions(struct image *image, bool (*visit)(void *data, struct remote_range function),
-				 void *data);
+/** Calls @visit until it is false. A passive function lets an exception pass with no code being run. */
+void cfi_visit_functions(struct image *image, bool only_passive,
+			 bool (*visit)(void *data, struct remote_range function), void *data);
+/** The function that starts at @start, by its symbol or else its CFI; empty if there is none. */
+struct remote_range cfi_function_from(struct image *image, remote_addr start);
+bool cfi_reads_stack_arguments(struct image *image, struct remote_range function);

@@ -175,6 +175,41 @@ struct arch_code image_code(const struct image *image, struct remote_range range
 	return image_code_around(image, range, 0);
 }
 
+const uint8_t *image_bytes(const struct image *image, remote_addr address, size_t *size_bytes)
+{
+	*size_bytes = 0;
+	for (guint i = 0; i < image->segments->len; i++) {
+		const GElf_Phdr *segment = &g_array_index(image->segments, GElf_Phdr, i);
+		if (address - segment->p_vaddr < segment->p_filesz) {
+			*size_bytes = segment->p_filesz - (address - segment->p_vaddr);
+			return image->file + segment->p_offset + (address - segment->p_vaddr);
+		}
+	}
+	return image->file;
+}
+
+remote_addr image_search(const struct image *image, bool in_code, remote_addr from, const void *bytes,
+			 size_t size_bytes)
+{
+	// Constants follow the code in a segment of their own, or, from older linkers, share its segment.
+	bool has_constants = false;
+	for (guint i = 0; i < image->segments->len; i++)
+		has_constants |= g_array_index(image->segments, GElf_Phdr, i).p_flags == PF_R;
+	for (guint i = 0; i < image->segments->len; i++) {
+		const GElf_Phdr *segment = &g_array_index(image->segments, GElf_Phdr, i);
+		remote_addr start = MAX(from, segment->p_vaddr);
+		if (start - segment->p_vaddr >= segment->p_filesz ||
+		    (in_code || !has_constants ? !(segment->p_flags & PF_X) : segment->p_flags != PF_R))
+			continue;
+		size_t left_bytes = 0;
+		const uint8_t *text = image_bytes(image, start, &left_bytes);
+		const uint8_t *found = memmem(text, left_bytes, bytes, size_bytes);
+		if (found)
+			return start + (size_t)(found - text);
+	}
+	return 0;
+}
+
 const struct symbol *image_functions(struct image *image, size_t *count)
 {
 	if (!image->functions) {

@@ -27,6 +27,12 @@ struct arch_code image_code(const struct image *image, struct remote_range range
 /** As image_code(), with what the same segment holds within @margin_bytes on each side. */
 struct arch_code image_code_around(const struct image *image, struct remote_range range, size_t margin_bytes);
 
+/** The first place in the file's segments, of code or of constants, that has these bytes at or after @from; or
+ * 0. */
+remote_addr image_search(const struct image *image, bool in_code, remote_addr from, const void *bytes,
+			 size_t size_bytes);
+/** What the file has at @address, to the end of that segment. */
+const uint8_t *image_bytes(const struct image *image, remote_addr address, size_t *size_bytes);
 /** The defined functions, in no order. */
 const struct symbol *image_functions(struct image *image, size_t *count);
 /** The function that covers @address, never merely the nearest; or NULL. It may reorder image_functions(). */

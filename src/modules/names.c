@@ -2,6 +2,7 @@
 
 #include "modules/debug_info.h"
 #include "modules/perf_map.h"
+#include "modules/spelling.h"
 
 #include <dwarf.h>
 #include <libiberty/demangle.h>
@@ -82,9 +83,7 @@ static const char *keep(struct symbolizer *symbolizer, const char *text)
 	return text ? g_string_chunk_insert_const(symbolizer->strings, text) : NULL;
 }
 
-/** A symbol as its author wrote it: no version, none of the marks that compilers put on copies, and demangled.
- */
-static const char *readable_name(struct symbolizer *symbolizer, const char *symbol)
+char *symbol_readable(const char *symbol)
 {
 	static const char *const tails[] = { "@",         ".cold",       ".part.", ".isra.",  ".constprop.",
 					     ".lto_priv", ".localalias", ".llvm.", ".__uniq." };
@@ -99,8 +98,14 @@ static const char *readable_name(struct symbolizer *symbolizer, const char *symb
 		if (tail && tail[-1] != '.')
 			*tail = '\0';
 	}
-	g_autofree char *demangled = cplus_demangle(name, DMGL_AUTO | DMGL_PARAMS | DMGL_ANSI);
-	return keep(symbolizer, demangled ? demangled : name);
+	char *demangled = cplus_demangle(name, DMGL_AUTO | DMGL_PARAMS | DMGL_ANSI);
+	return demangled ? demangled : g_steal_pointer(&name);
+}
+
+static const char *readable_name(struct symbolizer *symbolizer, const char *symbol)
+{
+	g_autofree char *name = symbol_readable(symbol);
+	return keep(symbolizer, name);
 }
 
 static const char *string_attribute(Dwarf_Die *die, unsigned name)
@@ -161,6 +166,8 @@ static void add_inlined(struct symbolizer *symbolizer, struct code_place *place,
 
 void symbolizer_lookup(struct symbolizer *symbolizer, const struct location *location, GArray *frames)
 {
+	if (location->marks)
+		return;
 	struct source *source = source_of(symbolizer, location->module);
 	struct source_frame frame = { 0 };
 	if (source->perf_map) {
@@ -174,4 +181,79 @@ void symbolizer_lookup(struct symbolizer *symbolizer, const struct location *loc
 			frame.function = readable_name(symbolizer, symbol->name);
 	}
 	g_array_append_val(frames, frame);
+}
+
+bool function_is_called(const char *function, const char *wanted)
+{
+	size_t length = strlen(wanted);
+	for (const char *at = function; function && (at = strstr(at, wanted)); at++) {
+		// A template's name comes after its return type.
+		bool starts = at == function || at[-1] == ' ' || at[-1] == ':';
+		bool in_parameters = memchr(function, '(', (size_t)(at - function)) && at[-1] != ':';
+		if (starts && !in_parameters && !memchr(function, '<', (size_t)(at - function)) &&
+		    (!at[length] || strchr("(<[", at[length])))
+			return true;
+	}
+	return false;
+}
+
+char *name_in_module(const struct loaded_module *module, remote_addr address)
+{
+	GElf_Off offset = 0;
+	GElf_Sym symbol;
+	address -= module->bias;
+	const char *name =
+		dwfl_module_addrinfo(image_dwfl(module->image), address, &offset, &symbol, NULL, NULL, NULL);
+	if (name && *name && offset < symbol.st_size)
+		return symbol_readable(name);
+	g_autofree char *file = g_path_get_basename(module->module->path);
+	return g_strdup_printf("%s+%#lx", file, address);
+}
+
+char *functions_near(const struct space *space, const char *wanted)
+{
+	enum { SUGGESTIONS = 3 };
+	char *names[SUGGESTIONS + 1] = { NULL };
+	size_t distances[SUGGESTIONS] = { SIZE_MAX, SIZE_MAX, SIZE_MAX };
+	const struct loaded_module *module = NULL;
+	for (size_t m = 0; (module = space_module(space, m)); m++) {
+		size_t count = 0;
+		const struct symbol *symbols = image_functions(module->image, &count);
+		for (size_t i = 0; i < count; i++) {
+			g_autofree char *name = symbol_readable(symbols[i].name);
+			if (!name)
+				continue;
+			name[strcspn(name, "(")] = '\0';
+			const char *scope = strstr(wanted, "::") ? NULL : g_strrstr(name, "::");
+			size_t distance = spelling_distance(wanted, scope ? scope + 2 : name), at = SUGGESTIONS;
+			while (at > 0 && distance < distances[at - 1])
+				at--;
+			if (at == SUGGESTIONS || g_strv_contains((const char *const *)names, name))
+				continue;
+			g_free(names[SUGGESTIONS - 1]);
+			memmove(names + at + 1, names + at, (SUGGESTIONS - 1 - at) * sizeof *names);
+			memmove(distances + at + 1, distances + at, (SUGGESTIONS - 1 - at) * sizeof *distances);
+			names[at] = g_steal_pointer(&name);
+			distances[at] = distance;
+		}
+	}
+	char *list = names[0] ? g_strjoinv(", ", names) : NULL;
+	for (size_t i = 0; i < SUGGESTIONS; i++)
+		g_free(names[i]);
+	return list;
+}
+
+bool functions_have(const struct space *space, const char *wanted)
+{
+	const struct loaded_module *module = NULL;
+	for (size_t m = 0; (module = space_module(space, m)); m++) {
+		size_t count = 0;
+		const struct symbol *symbols = image_functions(module->image, &count);
+		for (size_t i = 0; i < count; i++) {
+			g_autofree char *name = symbol_readable(symbols[i].name);
+			if (function_is_called(name, wanted))
+				return true;
+		}
+	}
+	return false;
 }

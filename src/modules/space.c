@@ -138,12 +138,13 @@ static void add_module(struct space *space, const struct mapping *mapping)
 		space->interpreter_base && range_contains(loaded->range, space->interpreter_base);
 	struct entry *kept = g_memdup2(&entry, sizeof entry);
 	g_ptr_array_add(space->entries, kept);
-	space->listener(space->data, &kept->loaded, true);
+	if (space->listener)
+		space->listener(space->data, &kept->loaded, true);
 }
 
 bool space_refresh(struct space *space, GError **error)
 {
-	struct maps *now = maps_read(target_tid(space->target), error);
+	struct maps *now = target_maps(space->target, error);
 	if (!now)
 		return false;
 	maps_free(space->maps);
@@ -168,7 +169,8 @@ bool space_refresh(struct space *space, GError **error)
 		// Some programs move their own code to anonymous huge pages.
 		if (!entry->seen && !entry->loaded.is_program) {
 			module_preserve(entry->loaded.module);
-			space->listener(space->data, &entry->loaded, false);
+			if (space->listener)
+				space->listener(space->data, &entry->loaded, false);
 			g_ptr_array_remove_index(space->entries, i);
 		} else {
 			entry->seen = false;
@@ -191,6 +193,12 @@ const struct loaded_module *space_module_at(const struct space *space, remote_ad
 {
 	const struct entry *entry = entry_at(space, address);
 	return entry ? &entry->loaded : NULL;
+}
+
+const struct loaded_module *space_module(const struct space *space, size_t index)
+{
+	return index < space->entries->len ? &((const struct entry *)space->entries->pdata[index])->loaded
+					   : NULL;
 }
 
 const struct module *space_generated_code(struct space *space)

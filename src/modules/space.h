@@ -15,7 +15,7 @@ struct loaded_module {
 
 struct space;
 
-/** Told of each module that comes or goes. A module that has gone is freed when this returns. */
+/** Told of each module that comes or goes. A module that has gone is freed when this returns. May be NULL. */
 typedef void space_listener(void *data, const struct loaded_module *module, bool loaded);
 
 struct space *space_new(struct target *target, struct catalog *catalog, space_listener *listener, void *data);
@@ -26,11 +26,16 @@ bool space_refresh(struct space *space, GError **error);
 /** As of the last refresh. */
 const struct maps *space_maps(const struct space *space);
 const struct loaded_module *space_module_at(const struct space *space, remote_addr address);
+/** NULL past the last. */
+const struct loaded_module *space_module(const struct space *space, size_t index);
 /** The stand-in module for executable memory that is in no module. */
 const struct module *space_generated_code(struct space *space);
 
-/** An injector, and a breakpoint behind it. */
-enum { SPACE_SCRATCH_BYTES = ARCH_INJECTOR_BYTES + 16 };
+/** An injector, a breakpoint, and a continuation. */
+enum {
+	SPACE_CONTINUATION_AT = ARCH_INJECTOR_BYTES + 16,
+	SPACE_SCRATCH_BYTES = SPACE_CONTINUATION_AT + ARCH_CONTINUATION_BYTES
+};
 
 /** SPACE_SCRATCH_BYTES at the start of some module's slack, the same while that is loaded; 0 if there is no
  * room. */

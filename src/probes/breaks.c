@@ -3,22 +3,18 @@
  * call's return address is replaced with that of another breakpoint; where an exception may have to pass, a
  * debug register watches it instead.
  */
-#include "probes/engine.h"
+#include "probes/breaks.h"
 
 #include "target/stack_scan.h"
 
 #include <errno.h>
 #include <string.h>
 
-struct breakpoint {
-	uint16_t id;
-	remote_addr displaced;
-};
-
 /** An event with its own storage. */
 struct record {
 	struct raw_event event;
 	uint16_t id;
+	bool on_watched_stack;
 	uint64_t words[ARCH_MAX_ARGS + 2];
 	uint32_t frames[];
 };
@@ -29,18 +25,6 @@ struct tracked_thread {
 	GPtrArray *records; /* one for each open call */
 	size_t watch_count;
 	remote_addr watched[ARCH_WATCHED_RETURNS];
-};
-
-struct breaks {
-	GHashTable *breakpoints; /* by address */
-	GHashTable *threads;     /* by tid */
-	GArray *free_lanes;
-	uint32_t lane_count;
-	GQueue waiting;
-	GPtrArray *lent;
-	remote_addr return_trap;
-	bool loader_ran;
-	GError *failure;
 };
 
 static void tracked_thread_free(void *data)
@@ -100,12 +84,18 @@ static struct record *close_call(struct tracked_thread *thread, guint index)
 	return g_ptr_array_steal_index(thread->records, index);
 }
 
+/** Its return address is left on the stack, for an exception to pass. */
+static bool is_watched(const struct open_call *call)
+{
+	return call->on_stack == call->return_address;
+}
+
 static void update_watches(struct breaks *breaks, struct tracked_thread *thread, pid_t tid)
 {
 	remote_addr wanted[ARCH_WATCHED_RETURNS] = { 0 };
 	size_t count = 0;
 	for (guint i = thread->open_calls->len; i-- > 0 && count < ARCH_WATCHED_RETURNS;)
-		if (open_call_at(thread, i)->thrower)
+		if (is_watched(open_call_at(thread, i)))
 			wanted[count++] = open_call_at(thread, i)->return_address;
 	if (count == thread->watch_count && memcmp(wanted, thread->watched, sizeof wanted) == 0)
 		return;
@@ -113,21 +103,33 @@ static void update_watches(struct breaks *breaks, struct tracked_thread *thread,
 	memcpy(thread->watched, wanted, sizeof wanted);
 	if (!arch_watch_code(tid, wanted, count) && errno != ESRCH && !breaks->failure)
 		fail_with_errno(&breaks->failure,
-				"break probes on operator new need a debug register of thread %d", tid);
+				"break probes on functions that may throw need a debug register of thread %d",
+				tid);
 }
 
-/** Drops the calls that an exception or a longjmp has left, or that have ended in a jump to this one. */
-static void drop_dead_calls(const struct probes *probes, struct tracked_thread *thread, remote_addr caller_sp)
+/**
+ * Drops the calls that an exception or a longjmp has left, or that have ended in a jump to @next, a call of the
+ * probe
+ * @id. Returns whether one of the latter stays, because it shows the calls inside it.
+ */
+static bool drop_dead_calls(const struct probes *probes, struct tracked_thread *thread,
+			    const struct open_call *next, int id)
 {
+	bool continued = false;
 	for (guint i = thread->open_calls->len; i-- > 0;) {
 		const struct open_call *call = open_call_at(thread, i);
 		remote_addr now = 0;
-		if (call->caller_sp == caller_sp ||
-		    (call->thrower &&
-		     (!target_read(probes->target, call->caller_sp - sizeof now, &now, sizeof now, NULL) ||
-		      now != call->on_stack)))
+		if (call->caller_sp == next->caller_sp && call->on_stack == next->return_address &&
+		    call->enclosure.nesting == NESTING_SHOWS &&
+		    ((const struct record *)thread->records->pdata[i])->id != id)
+			continued = true;
+		else if (call->caller_sp == next->caller_sp ||
+			 (is_watched(call) &&
+			  (!target_read(probes->target, call->caller_sp - sizeof now, &now, sizeof now, NULL) ||
+			   now != call->on_stack)))
 			g_free(close_call(thread, i));
 	}
+	return continued;
 }
 
 static void queue_entry(struct breaks *breaks, const struct tracked_thread *thread,
@@ -153,25 +155,48 @@ static void open_call(struct probes *probes, pid_t tid, const struct arch_regs *
 	if (!thread || !target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) ||
 	    call.return_address == breaks->return_trap)
 		return;
-	drop_dead_calls(probes, thread, call.caller_sp);
-	const struct unwind_start start = { call.caller_sp, call.return_address, arch_kept_of(regs),
-					    open_call_at(thread, 0), thread->open_calls->len };
+	bool continues = drop_dead_calls(probes, thread, &call, id);
+	const struct unwind_start start = { call.caller_sp,
+					    call.return_address,
+					    arch_kept_of(regs),
+					    open_call_at(thread, 0),
+					    thread->open_calls->len,
+					    spec->inner,
+					    0 };
 	const struct unwound_stack *stack = unwinder_walk(probes->unwinder, &start);
-	call.thrower = spec->may_throw ? space_module_at(probes->space, arch_pc(regs)) : NULL;
-	call.on_stack = call.thrower ? call.return_address : breaks->return_trap;
+	call.enclosure = (struct enclosure){ probe_by_id(probes, id)->marker, spec->nesting,
+					     spec->may_throw && !spec->inner
+						     ? space_module_at(probes->space, arch_pc(regs))
+						     : NULL };
+	call.on_stack = spec->may_throw || continues ? call.return_address : breaks->return_trap;
 	if (!stack->nested &&
-	    (call.thrower || target_write(probes->target, slot, &call.on_stack, sizeof slot, NULL))) {
+	    (is_watched(&call) || target_write(probes->target, slot, &call.on_stack, sizeof slot, NULL))) {
 		if (reports_entry)
 			queue_entry(breaks, thread, spec, args);
 		struct record *record = record_new(EVENT_RETURN, thread->lane, stack->count);
 		record->event.spec = spec;
 		record->id = id;
+		record->on_watched_stack = stack->watched;
 		memcpy(record->words, args, spec->arg_count * sizeof *args);
 		memcpy(record->frames, stack->locations, stack->count * sizeof *stack->locations);
 		g_array_append_val(thread->open_calls, call);
 		g_ptr_array_add(thread->records, record);
 	}
 	update_watches(breaks, thread, tid);
+}
+
+static void show_entry(struct probes *probes, pid_t tid, const struct arch_regs *regs,
+		       const struct probe_spec *spec, const uint64_t *args)
+{
+	remote_addr slot = arch_return_address_at(regs);
+	struct waiting_call call = {
+		.spec = spec, .tid = tid, .caller_sp = slot + sizeof slot, .kept = arch_kept_of(regs)
+	};
+	memcpy(call.args, args, sizeof call.args);
+	if (target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) &&
+	    call.return_address != probes->breaks->return_trap &&
+	    (spec->waits == WAIT_ALWAYS || range_contains(probes->watched, call.return_address)))
+		probes->setup.client.look(probes->setup.client.data, &call);
 }
 
 static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_regs *regs,
@@ -186,16 +211,18 @@ static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_
 		target_read(probes->target, arch_first_stack_arg(regs), &args[ARCH_REGISTER_ARGS], sizeof *args,
 			    NULL);
 	bool reports_entry = spec->needed_arg == NO_ARG || args[spec->needed_arg - ARG0];
+	if (reports_entry && spec->waits && spec != &loader_spec)
+		show_entry(probes, tid, regs, spec, args);
 	if (spec->at_return) {
 		open_call(probes, tid, regs, hit.id, args, reports_entry);
-	} else if (reports_entry && !spec->synchronous) {
+	} else if (reports_entry && spec->at_entry) {
 		const struct tracked_thread *thread = track(breaks, tid);
 		if (thread)
 			queue_entry(breaks, thread, spec, args);
 	}
 	arch_set_pc(regs, hit.displaced);
-	breaks->loader_ran |= spec == &loader_spec;
-	return spec == &loader_spec ? TRAP_HOLD : TRAP_HANDLED;
+	breaks->loader_ran |= spec == &loader_spec || probes->has_additions;
+	return breaks->loader_ran ? TRAP_HOLD : TRAP_HANDLED;
 }
 
 /** A coroutine can return on another thread than the one on which it made the call. */
@@ -229,8 +256,23 @@ static bool at_return(struct probes *probes, pid_t tid, struct arch_regs *regs, 
 	if (spec->pointee_arg != NO_ARG && (uint32_t)result[0] == 0)
 		target_read(probes->target, record->words[spec->pointee_arg - ARG0], &result[1], sizeof *result,
 			    NULL);
-	probe_by_id(probes, record->id)->returns++;
+	struct probe *probe = probe_by_id(probes, record->id);
+	probe->returns++;
+	struct waiting_call call = { .spec = spec,
+				     .tid = tid,
+				     .returned = true,
+				     .on_watched_stack = record->on_watched_stack,
+				     .result = result[0],
+				     .caller_sp = arch_sp(regs),
+				     .return_address = arch_pc(regs) };
+	memcpy(call.args, record->words, sizeof call.args);
+	const struct probes_client *client = &probes->setup.client;
+	if (spec->waits_at_return && (spec->needed_arg == NO_ARG || call.args[spec->needed_arg - ARG0]))
+		client->look(client->data, &call);
 	g_queue_push_tail(&breaks->waiting, record);
+	if (probes->setup.tripwire.is_set && !probes->caught && !breaks->leaving &&
+	    client->trips(client->data, &call))
+		catch_at_return(probes, tid, regs, probe, breaks->failure ? NULL : &breaks->failure);
 	return true;
 }
 
@@ -241,14 +283,19 @@ enum trap_verdict breaks_trap(struct probes *probes, pid_t tid, struct arch_regs
 		struct tracked_thread *thread = g_hash_table_lookup(breaks->threads, GINT_TO_POINTER(tid));
 		if (!thread)
 			return TRAP_NOT_OURS;
-		if (!at_return(probes, tid, regs, arch_pc(regs)))
-			drop_dead_calls(probes, thread, 0);
+		bool any = false;
+		while (probes->caught != tid && at_return(probes, tid, regs, arch_pc(regs)))
+			any = true;
+		if (!any)
+			drop_dead_calls(probes, thread, &(struct open_call){ 0 }, -1);
 		update_watches(breaks, thread, tid);
-		return TRAP_HANDLED;
+		return probes->caught == tid ? TRAP_HOLD : TRAP_HANDLED;
 	}
 	remote_addr address = arch_pc(regs) - ARCH_TRAP_BYTES;
 	if (address == breaks->return_trap)
-		return at_return(probes, tid, regs, address) ? TRAP_HANDLED : TRAP_NOT_OURS;
+		return !at_return(probes, tid, regs, address) ? TRAP_NOT_OURS
+		       : probes->caught == tid                ? TRAP_HOLD
+							      : TRAP_HANDLED;
 	const struct breakpoint *breakpoint =
 		g_hash_table_lookup(breaks->breakpoints, GSIZE_TO_POINTER(address));
 	if (!breakpoint)
@@ -257,92 +304,7 @@ enum trap_verdict breaks_trap(struct probes *probes, pid_t tid, struct arch_regs
 	return at_entry(probes, tid, regs, breakpoint);
 }
 
-static const char *breaks_plan(const struct arch_code *code, struct remote_range function, GArray *taken,
-			       struct arch_entry_plan *plan)
-{
-	(void)taken;
-	return arch_trap_plan(code, function.start, plan);
-}
-
-static bool write_passage(struct probes *probes, remote_addr address, const GByteArray *code, GError **error)
-{
-	for (size_t at = 0; at < code->len; at += ARCH_PATCH_MAX_BYTES) {
-		struct arch_patch patch = { address + at, MIN(code->len - at, ARCH_PATCH_MAX_BYTES), { 0 } };
-		memcpy(patch.bytes, code->data + at, patch.size_bytes);
-		if (!changes_patch(probes->changes, probes->target, CHANGE_PASSAGE, &patch, error))
-			return false;
-	}
-	return true;
-}
-
-/** The module's own slack if that is enough, so that a target which may not map code can be probed. */
-static bool find_room(struct probes *probes, struct placement *placement, size_t size_bytes, remote_addr *room,
-		      GError **error)
-{
-	struct remote_range slack = placement->module->slack;
-	remote_addr scratch = space_scratch(probes->space);
-	if (range_contains(slack, scratch))
-		slack.start = scratch + SPACE_SCRATCH_BYTES;
-	*room = slack.start;
-	if (slack.end >= slack.start + size_bytes) {
-		unwinder_add_own_code(probes->unwinder, slack);
-		return true;
-	}
-	struct injection *injection = injection_begin(probes->target, scratch, error);
-	if (!injection)
-		return false;
-	bool ok = probes_map_stubs(probes, injection, placement, size_bytes, error);
-	*room = placement->stubs.start;
-	return injection_end(injection, ok ? error : NULL) && ok;
-}
-
-/** With @breakpoints NULL, only measures. */
-static bool build_displaced(const struct probes *probes, const struct placement *placement, remote_addr room,
-			    GByteArray *code, GHashTable *breakpoints, GError **error)
-{
-	g_autoptr(GArray) moves = g_array_new(FALSE, FALSE, sizeof(struct arch_move));
-	for (guint i = 0; i < placement->probes->len; i++) {
-		const struct planned_probe *planned =
-			&g_array_index(placement->probes, struct planned_probe, i);
-		const struct breakpoint breakpoint = { planned->id, room + code->len };
-		if (!probes_relocate(probes, placement, planned, breakpoint.displaced, code, moves, error))
-			return false;
-		if (breakpoints)
-			g_hash_table_insert(breakpoints,
-					    GSIZE_TO_POINTER(planned->plan.entry + placement->module->bias),
-					    g_memdup2(&breakpoint, sizeof breakpoint));
-	}
-	return true;
-}
-
-static bool place_module(struct probes *probes, struct placement *placement, GError **error)
-{
-	// These guard the recorder, and there is none.
-	for (guint i = placement->probes->len; i-- > 0;)
-		if (probe_by_id(probes, g_array_index(placement->probes, struct planned_probe, i).id)
-			    ->spec->only_arg0)
-			g_array_remove_index(placement->probes, i);
-	g_autoptr(GByteArray) code = g_byte_array_new();
-	remote_addr room = 0;
-	if (!build_displaced(probes, placement, placement->module->range.start, code, NULL, error) ||
-	    !find_room(probes, placement, code->len, &room, error))
-		return false;
-	g_byte_array_set_size(code, 0);
-	if (!build_displaced(probes, placement, room, code, probes->breaks->breakpoints, error) ||
-	    !write_passage(probes, room, code, error))
-		return false;
-	placement->placed = true;
-	for (guint i = 0; i < placement->probes->len; i++) {
-		struct arch_patch trap =
-			arch_trap(g_array_index(placement->probes, struct planned_probe, i).plan.entry +
-				  placement->module->bias);
-		if (!changes_patch(probes->changes, probes->target, CHANGE_ENTRY, &trap, error))
-			return false;
-	}
-	return true;
-}
-
-static bool start(struct probes *probes, GError **error)
+bool breaks_start(struct probes *probes, GError **error)
 {
 	remote_addr scratch = space_scratch(probes->space);
 	if (!scratch)
@@ -360,18 +322,16 @@ static bool start(struct probes *probes, GError **error)
 	return changes_patch(probes->changes, probes->target, CHANGE_PASSAGE, &trap, error);
 }
 
-static bool breaks_place(struct probes *probes, GPtrArray *placements, GError **error)
-{
-	bool ok = probes->breaks || start(probes, error);
-	for (guint i = 0; ok && i < placements->len; i++)
-		ok = place_module(probes, placements->pdata[i], error);
-	return ok;
-}
-
 static bool breaks_serve(struct probes *probes, GError **error)
 {
 	struct breaks *breaks = probes->breaks;
 	struct target *target = probes->target;
+	if (breaks && target_has_closed_itself(target))
+		return fail(error, ERROR_FAILED,
+			    "process %d has dropped privileges or is no longer dumpable, so breakpoints could "
+			    "not be taken out of "
+			    "its children; give memspy CAP_SYS_PTRACE, or use jump probes",
+			    target_pid(target));
 	if (!breaks || (!breaks->loader_ran && !breaks->failure && !target_trap_action_is_lost(target)))
 		return true;
 	// Each stop of all threads can bring in more of both.
@@ -442,7 +402,7 @@ void breaks_note_returns(const struct probes *probes, pid_t tid, struct changes 
 	for (struct tracked_thread *thread; g_hash_table_iter_next(&iter, &owner, (void **)&thread);) {
 		for (guint i = 0; (!tid || GPOINTER_TO_INT(owner) == tid) && i < thread->open_calls->len; i++) {
 			const struct open_call *call = open_call_at(thread, i);
-			if (!call->thrower)
+			if (!is_watched(call))
 				changes_note_word(noted, call->caller_sp - sizeof(remote_addr),
 						  call->return_address, call->on_stack);
 		}
@@ -464,15 +424,17 @@ static bool restore_signal_frame(void *data, remote_addr address, const uint64_t
 static bool breaks_withdraw(struct probes *probes, GError **error)
 {
 	struct breaks *breaks = probes->breaks;
-	g_autoptr(GArray) tids = target_stopped_threads(probes->target);
-	for (guint i = 0; breaks && i < tids->len; i++) {
-		pid_t tid = g_array_index(tids, pid_t, i);
-		struct arch_regs regs;
-		if (!thread_get_regs(tid, &regs, error) ||
-		    !stack_scan(probes->target, &regs, (struct remote_range){ 0 }, restore_signal_frame, probes,
+	g_autoptr(GArray) places = target_thread_places(probes->target, error);
+	if (!places)
+		return false;
+	for (guint i = 0; breaks && i < places->len; i++) {
+		pid_t tid = g_array_index(places, struct thread_place, i).tid;
+		struct arch_regs regs = g_array_index(places, struct thread_place, i).regs;
+		breaks->leaving = true;
+		if (!stack_scan(probes->target, &regs, (struct remote_range){ 0 }, restore_signal_frame, probes,
 				error))
 			return false;
-		if (arch_pc(&regs) == breaks->return_trap &&
+		if (tid && arch_pc(&regs) == breaks->return_trap &&
 		    at_return(probes, tid, &regs, breaks->return_trap) && !thread_set_regs(tid, &regs, error))
 			return false;
 		const struct tracked_thread *thread =

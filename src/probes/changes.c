@@ -144,13 +144,15 @@ static bool is_inside_another(const struct changes *self, guint index)
 	return false;
 }
 
-uint64_t changes_resident_bytes(const struct changes *self, const struct target *target)
+GArray *changes_mappings(const struct changes *self)
 {
-	uint64_t total = 0;
-	for (guint i = 0; i < self->list->len; i++)
+	GArray *ranges = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
+	for (guint i = 0; i < self->list->len; i++) {
+		struct remote_range range = range_of(CHANGE(self, i));
 		if (is_mapping(CHANGE(self, i)) && !is_inside_another(self, i))
-			total += target_resident_bytes_in(target, range_of(CHANGE(self, i)));
-	return total;
+			g_array_append_val(ranges, range);
+	}
+	return ranges;
 }
 
 /** A memspy that was killed while undoing has unmapped some of its list, and the program may be using the room.
@@ -217,7 +219,7 @@ static bool unpatch(struct changes *self, const struct target *target, enum chan
 		if (change->kind != kind)
 			continue;
 		size_t size_bytes = change->size_bytes;
-		if (target_read_some(target, change->address, now, size_bytes) == size_bytes &&
+		if (target_read(target, change->address, now, size_bytes, NULL) &&
 		    memcmp(now, change->after, size_bytes) == 0 &&
 		    !target_write(target, change->address, change->before, size_bytes, error))
 			return false;
@@ -231,7 +233,7 @@ bool changes_undo_entries(struct changes *self, const struct target *target, GEr
 	return unpatch(self, target, CHANGE_ENTRY, error);
 }
 
-static bool is_probe_code(const struct changes *self, remote_addr pc)
+bool changes_have_code_at(const struct changes *self, remote_addr pc)
 {
 	for (guint i = 0; i < self->list->len; i++) {
 		const struct change *change = CHANGE(self, i);
@@ -252,7 +254,7 @@ static bool check_word(void *self, remote_addr address, const uint64_t *word, GE
 	(void)address;
 	const struct arch_call_frame *frame = (const void *)(word + 1);
 	bool live = frame->cookie == ARCH_FRAME_COOKIE || arch_is_signal_pc(word);
-	return !live || !is_probe_code(self, *word) || still_inside(error);
+	return !live || !changes_have_code_at(self, *word) || still_inside(error);
 }
 
 static bool check_threads(struct changes *self, const struct target *target, GError **error)
@@ -264,17 +266,15 @@ static bool check_threads(struct changes *self, const struct target *target, GEr
 			code.end = MAX(code.end, range_of(CHANGE(self, i)).end);
 		}
 	}
-	g_autoptr(GArray) tids = target_stopped_threads(target);
-	for (guint i = 0; code.end && i < tids->len; i++) {
-		struct arch_regs regs;
-		if (!thread_get_regs(g_array_index(tids, pid_t, i), &regs, error))
-			return false;
-		if (is_probe_code(self, arch_pc(&regs)))
+	g_autoptr(GArray) places = target_thread_places(target, error);
+	for (guint i = 0; places && code.end && i < places->len; i++) {
+		const struct arch_regs *regs = &g_array_index(places, struct thread_place, i).regs;
+		if (changes_have_code_at(self, arch_pc(regs)))
 			return still_inside(error);
-		if (!stack_scan(target, &regs, code, check_word, self, error))
+		if (!stack_scan(target, regs, code, check_word, self, error))
 			return false;
 	}
-	return true;
+	return places;
 }
 
 static bool unmap_all(struct changes *self, struct target *target, remote_addr scratch, GError **error)

@@ -42,7 +42,10 @@ bool changes_patch(struct changes *changes, const struct target *target, enum ch
 void changes_note_word(struct changes *changes, remote_addr address, uint64_t before, uint64_t after);
 /** Drops what lies in @range, which is no longer mapped. */
 void changes_forget(struct changes *changes, const struct target *target, struct remote_range range);
-uint64_t changes_resident_bytes(const struct changes *changes, const struct target *target);
+/** The `struct remote_range` of each mapping. */
+GArray *changes_mappings(const struct changes *changes);
+/** Whether @pc is in code that a probed call runs through. */
+bool changes_have_code_at(const struct changes *changes, remote_addr pc);
 
 /** Restores the entries in the stopped target, so that no new call reaches a probe. */
 bool changes_undo_entries(struct changes *changes, const struct target *target, GError **error);

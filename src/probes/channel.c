@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <math.h>
 #include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -114,8 +115,13 @@ static bool map_into_target(struct channel *channel, struct target *target, stru
 	const uint64_t anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, writable = PROT_READ | PROT_WRITE;
 	const struct arch_syscall reserve = { SYS_mmap,
 					      { 0, channel->file_bytes, PROT_READ, MAP_PRIVATE, file } };
-	if (!injection_call(injection, "mmap", reserve, &channel->base, error))
+	if (!injection_call(injection, "mmap", reserve, &channel->base, error)) {
+		g_prefix_error(error,
+			       "jump probes need %lu MiB within the target's limits on address space and "
+			       "locked memory (--probes=break needs none): ",
+			       channel->file_bytes >> 20);
 		return false;
+	}
 	remote_addr base = channel->base;
 	uint64_t shared_bytes = channel->file_bytes - SHARED_AT;
 	remote_addr gate = base + SHARED_AT;
@@ -288,12 +294,27 @@ struct remote_range channel_code(const struct channel *channel)
 	return (struct remote_range){ channel->base + CODE_AT, channel->base + GATE_AT };
 }
 
-void channel_aim_stub(const struct channel *channel, struct arch_stub *stub)
+void channel_aim_stub(const struct channel *channel, bool sampled, struct arch_stub *stub)
 {
 	struct recorder_entries entries;
 	memcpy(&entries, recorder_image, sizeof entries);
 	stub->enter = channel->base + CODE_AT + entries.enter;
 	stub->leave = channel->base + CODE_AT + entries.leave;
+	if (sampled) {
+		stub->sampling.countdowns =
+			channel->base + SHARED_AT + offsetof(struct recorder_shared, sampling.countdowns);
+		stub->sampling.filter =
+			channel->base + SHARED_AT + offsetof(struct recorder_shared, sampling.filter);
+	}
+}
+
+void channel_start_sampling(struct channel *channel, uint64_t mean_bytes, uint64_t seed)
+{
+	struct recorder_sampling *sampling = &channel->shared->sampling;
+	sampling->random = seed;
+	for (size_t i = 0; i < SAMPLE_INTERVALS; i++)
+		sampling->intervals[i] =
+			(uint64_t)ceil(-(double)mean_bytes * log(((double)i + 0.5) / SAMPLE_INTERVALS));
 }
 
 enum recorder_stamps channel_stamps(const struct channel *channel)

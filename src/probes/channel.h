@@ -20,8 +20,9 @@ void channel_free(struct channel *channel);
 
 struct recorder_shared *channel_shared(const struct channel *channel);
 struct remote_range channel_code(const struct channel *channel);
-/** Fills in the addresses of the recorder's entry points. */
-void channel_aim_stub(const struct channel *channel, struct arch_stub *stub);
+/** Fills in the addresses of the recorder's entry points and, if it is @sampled, tables. */
+void channel_aim_stub(const struct channel *channel, bool sampled, struct arch_stub *stub);
+void channel_start_sampling(struct channel *channel, uint64_t mean_bytes, uint64_t seed);
 /** How the recorder stamps events once there are several threads. */
 enum recorder_stamps channel_stamps(const struct channel *channel);
 

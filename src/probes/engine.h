@@ -8,7 +8,9 @@
 struct probe {
 	const struct probe_spec *spec;
 	const char *symbol;
-	uint64_t returns; /* reported so far */
+	uint64_t returns;             /* reported so far */
+	struct remote_range function; /* in the target, where it was last planned */
+	uint32_t marker;              /* the location that stands for a call of it */
 };
 
 struct planned_probe {
@@ -16,11 +18,14 @@ struct planned_probe {
 	struct arch_entry_plan plan; /* with the file's addresses */
 };
 
-/** The probes of one loaded module. */
+/** The probes that the survey of a loaded module asks for, or some that were added to it. */
 struct placement {
 	const struct loaded_module *module;
 	const struct survey *survey;
-	GArray *probes;          /* struct planned_probe; NULL until planned */
+	const void *group;                  /* of added probes */
+	GArray *added;                      /* struct probe_request; NULL for the survey's */
+	GArray *probes;                     /* struct planned_probe; NULL until planned */
+	const struct loaded_module *lender; /* of the borrowed frames */
 	GArray *borrowed_frames; /* struct arch_borrowed_frame, for the jump probes on functions that may throw
 				  */
 	struct arch_borrowed_frame borrowed; /* the one of those that is in use */
@@ -35,7 +40,7 @@ struct engine {
 	const char *(*plan)(const struct arch_code *code, struct remote_range function, GArray *taken,
 			    struct arch_entry_plan *plan);
 	/** The slow work for a planned module, done while the target runs. May be NULL. */
-	void (*prepare)(struct placement *placement, GArray *taken);
+	void (*prepare)(struct probes *probes, struct placement *placement);
 	/** The target is stopped. */
 	bool (*place)(struct probes *probes, GPtrArray *placements, GError **error);
 	/** Answers waiting threads. */
@@ -54,14 +59,21 @@ struct probes {
 	struct target *target;
 	struct surveys *surveys;
 	const struct engine *engine;
+	struct probes_setup setup;
 	struct space *space;
 	struct unwinder *unwinder;
 	struct changes *changes;
 	GPtrArray *placements;
-	GArray *table;     /* struct probe, by id */
-	GHashTable *ids;   /* request to id */
-	GPtrArray *probed; /* struct probed_module */
-	GArray *orphans;   /* struct remote_range: the stubs of modules that have gone */
+	GArray *table;      /* struct probe, by id */
+	GHashTable *ids;    /* request to id */
+	GPtrArray *probed;  /* struct probed_module */
+	GArray *orphans;    /* struct remote_range: the stubs of modules that have gone */
+	GHashTable *taken;  /* module to the `struct remote_range`s of its file that plans have claimed */
+	GHashTable *missed; /* addresses */
+	struct remote_range watched;
+	int64_t allowance_bytes;
+	pid_t caught;
+	bool has_additions, program_is_loaded;
 	bool placed_once;
 	struct channel *channel; /* jump probes, once placed */
 	struct stream *stream;
@@ -75,10 +87,26 @@ static inline struct probe *probe_by_id(const struct probes *probes, uint32_t id
 
 /* surveys.c */
 
-extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec;
-
-const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module);
+extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec, mlockall_spec;
 struct catalog *surveys_catalog(const struct surveys *surveys);
+
+/* plan.c */
+
+/** Keeps the placements in step with the modules. A space_listener. */
+void plan_module_change(void *probes, const struct loaded_module *module, bool loaded);
+/** Lists in @waiting, unless that is NULL, the placements that have probes still to be placed. */
+bool plan_modules(struct probes *probes, GPtrArray *waiting, GError **error);
+GArray *plan_taken(const struct probes *probes, const struct loaded_module *module);
+void placement_free(void *placement);
+
+/* catch.c */
+
+/** Leaves the stopped thread @tid, whose @regs are at the return from a call of @probe, inside that call. */
+bool catch_at_return(struct probes *probes, pid_t tid, struct arch_regs *regs, const struct probe *probe,
+		     GError **error);
+/** Takes a thread out of the recorder, where it waits with @ask. Sets no error if it cannot be done just now.
+ */
+bool catch_in_recorder(struct probes *probes, pid_t tid, const struct recorder_ask *ask, GError **error);
 
 /* probes.c */
 
@@ -91,6 +119,15 @@ bool probes_relocate(const struct probes *probes, const struct placement *placem
 /** Maps @size_bytes for the code of @placement, within a jump of its module, and sets its @stubs. */
 bool probes_map_stubs(struct probes *probes, struct injection *injection, struct placement *placement,
 		      size_t size_bytes, GError **error);
+
+/** Maps and fills a jump to @to, somewhere in @window. Gives 0 if there is no room there. */
+remote_addr probes_map_trampoline(struct probes *probes, struct injection *injection,
+				  struct remote_range window, remote_addr to);
+
+static inline bool is_sampled(const struct probes *probes, const struct probe_spec *spec)
+{
+	return probes->setup.sample_bytes && !spec->inner && !spec->waits;
+}
 
 /* breaks.c */
 

@@ -7,22 +7,35 @@
 /** An argument's number. */
 enum argument { NO_ARG, ARG0, ARG1, ARG2, ARG3, ARG4, ARG5, ARG6 };
 
+/** What becomes of the probed calls that are made inside a call. */
+enum nesting {
+	NESTING_HIDES,  /* they are part of it, and are not reported */
+	NESTING_SHOWS,  /* they are reported as if it were not probed */
+	NESTING_RESETS, /* they are reported even if another call encloses it */
+};
+
 struct probe_spec {
 	uint8_t arg_count; /* the first so many are reported; at least one */
 	bool at_entry;
-	bool at_return; /* with the caller's stack, and only if no other such probed call encloses it */
+	bool at_return; /* with the caller's stack, in which each enclosing probed call has a marker */
+	bool inner;     /* no enclosing call hides it, and it is never sampled */
+	uint8_t nesting;
 	bool may_throw;
-	bool synchronous; /* the thread waits at the entry until memspy has looked, and no event comes out */
-	bool changes_mappings; /* of the range that the first two arguments give */
-	bool optional;         /* the heap's figures are right without it */
-	uint8_t needed_arg;    /* an entry is not reported if this is 0 */
-	uint16_t only_arg0;    /* if not 0, an entry is reported only with this first argument */
-	uint8_t pointee_arg;   /* what it points to is reported if the function returns int 0 */
+	uint8_t waits; /* enum recorder_wait: whether the thread waits at the entry until memspy has looked */
+	bool waits_at_return;
+	bool changes_mappings;  /* of the range that the first two arguments give */
+	bool optional;          /* the heap's figures are right without it */
+	bool needs_every_block; /* it is left out when sampling */
+	bool guards_recorder;   /* break probes do without it */
+	uint8_t needed_arg;     /* if this is 0, the entry is not reported and the thread does not wait */
+	uint16_t only_arg0;     /* if not 0, the same unless this is the first argument */
+	uint8_t pointee_arg;    /* what it points to is reported if the function returns int 0 */
+	uint8_t size, count;    /* the arguments whose product is the size of what it returns */
 };
 
 struct probe_request {
 	const struct probe_spec *spec;
-	char *symbol;
+	const char *symbol;           /* interned */
 	struct remote_range function; /* as the file has it */
 };
 
@@ -30,9 +43,10 @@ struct probe_request {
 struct survey {
 	const char *allocator; /* NULL if it has none */
 	bool is_libc, allocator_is_libc;
-	bool is_only_allocator; /* it holds nothing else */
-	GArray *requests;       /* struct probe_request */
-	GArray *plumbing;       /* struct remote_range: functions with which no stack should start */
+	bool is_only_allocator;       /* it holds nothing else */
+	const char *jemalloc_version; /* if it has that string, with or without symbols; interned */
+	GArray *requests;             /* struct probe_request */
+	GArray *plumbing;             /* struct remote_range: functions with which no stack should start */
 };
 
 typedef void survey_function(const struct loaded_module *module, struct survey *survey);

@@ -1,5 +1,5 @@
 /* Jump probes: a jump over each entry leads to a stub, which calls the recorder. */
-#include "probes/engine.h"
+#include "probes/borrow.h"
 #include "probes/questions.h"
 #include "probes/stream.h"
 
@@ -9,70 +9,9 @@
 
 enum {
 	STUB_ALIGNMENT = 64,
-	STUB_ROOM_BYTES = 512,
+	STUB_ROOM_BYTES = 768,
 	GROWTH_WHEN_MOVED = 4,
-	WANTED_FRAMES = 4,
-	MAX_SEARCHED_BYTES = 1 << 16
 };
-
-struct frame_search {
-	struct placement *placement;
-	const GArray *taken;
-};
-
-static bool is_taken(const GArray *taken, remote_addr place)
-{
-	for (guint i = 0; i < taken->len; i++)
-		if (range_overlaps(g_array_index(taken, struct remote_range, i),
-				   (struct remote_range){ place, place + ARCH_JUMP_BYTES }))
-			return true;
-	return false;
-}
-
-static bool search_function(void *data, struct remote_range function)
-{
-	const struct frame_search *search = data;
-	struct image *image = search->placement->module->image;
-	GArray *found = search->placement->borrowed_frames;
-	struct arch_code code = image_code(image, function);
-	code.size_bytes = MIN(code.size_bytes, MAX_SEARCHED_BYTES);
-	for (remote_addr place = 0;
-	     found->len < WANTED_FRAMES && (place = arch_find_hiding_place(&code, place));) {
-		struct frame_rule rule = cfi_rule(image, place - 1);
-		struct arch_borrowed_frame frame = {
-			place, (uint32_t)rule.cfa_offset, { 0 }, rule.cfa_register == ARCH_DWARF_FP
-		};
-		memcpy(frame.saved_at, rule.saved_at, sizeof frame.saved_at);
-		if (rule.shape == FRAME_PLAIN && (frame.has_fp || rule.cfa_register == ARCH_DWARF_SP) &&
-		    arch_frame_borrow(&frame) && !is_taken(search->taken, place))
-			g_array_append_val(found, frame);
-	}
-	return found->len < WANTED_FRAMES;
-}
-
-/** A return address in a stub has no CFI, which would abort a program that throws through it. */
-static void find_frames_to_borrow(struct placement *placement, GArray *taken)
-{
-	cfi_visit_passive_functions(placement->module->image, search_function,
-				    &(struct frame_search){ placement, taken });
-}
-
-/** Some may still be in use by what an earlier memspy had to leave behind. */
-static bool take_frame(const struct probes *probes, struct placement *placement,
-		       struct arch_borrowed_frame *frame)
-{
-	static const uint8_t untouched[ARCH_JUMP_BYTES];
-	while (placement->borrowed_frames->len) {
-		*frame = g_array_index(placement->borrowed_frames, struct arch_borrowed_frame, 0);
-		g_array_remove_index(placement->borrowed_frames, 0);
-		frame->hiding_place += placement->module->bias;
-		uint8_t now[ARCH_JUMP_BYTES];
-		if (target_read(probes->target, frame->hiding_place, now, sizeof now, NULL) &&
-		    memcmp(now, untouched, sizeof now) == 0)
-			return true;
-	}
-	return false;
-}
 
 /** What is to be written once all stubs are in place. */
 struct patch_set {
@@ -86,38 +25,91 @@ static void add_patch(GArray *patches, struct arch_patch patch)
 	g_array_append_val(patches, patch);
 }
 
-static enum arch_stub_kind stub_kind(const struct probe_spec *spec)
+static struct arch_stub describe_stub(const struct probes *probes, const struct placement *placement,
+				      uint16_t id)
 {
-	if (!spec->at_return)
-		return ARCH_STUB_ENTER;
-	return spec->may_throw ? ARCH_STUB_UNWINDABLE : spec->at_entry ? ARCH_STUB_BOTH : ARCH_STUB_LEAVE;
-}
-
-static bool build_stub(struct probes *probes, struct placement *placement, const struct planned_probe *planned,
-		       GByteArray *code, struct patch_set *patches, GError **error)
-{
-	const struct loaded_module *module = placement->module;
-	const struct probe *probe = probe_by_id(probes, planned->id);
-	const struct probe_spec *spec = probe->spec;
-	const union recorder_tag tag = { .probe = planned->id,
+	const struct probe_spec *spec = probe_by_id(probes, id)->spec;
+	bool sampled = is_sampled(probes, spec), borrows = spec->may_throw && placement->borrowed.hiding_place;
+	const union recorder_tag tag = { .probe = id,
 					 .only_arg0 = spec->only_arg0,
 					 .arg_count = spec->arg_count,
 					 .needed_arg = spec->needed_arg,
 					 .pointee_arg = spec->pointee_arg,
-					 .synchronous = spec->synchronous };
-	struct arch_stub stub = { .kind = stub_kind(spec),
-				  .tag = tag.word,
-				  .stubs = placement->stubs,
-				  .borrowed.frame_bytes = ARCH_FRAME_BYTES + sizeof(remote_addr) };
-	channel_aim_stub(probes->channel, &stub);
-	bool borrows = spec->may_throw && !placement->borrowed.hiding_place;
-	if (borrows && !take_frame(probes, placement, &placement->borrowed))
-		return fail(error, ERROR_FAILED,
-			    "cannot put a jump probe on %s in %s: an exception could not pass through it%s",
-			    probe->symbol, module->module->path, probes->engine->remedy);
-
-	if (spec->may_throw)
+					 .size_arg = spec->size,
+					 .count_arg = spec->count,
+					 .reports_entry = spec->at_entry,
+					 .waits = spec->waits,
+					 .waits_at_return = spec->waits_at_return,
+					 .inner = spec->inner,
+					 .sampled = sampled };
+	struct arch_stub stub = {
+		.report = spec->waits      ? ARCH_REPORT_REGISTERS
+			  : spec->at_entry ? ARCH_REPORT_ARGS
+					   : ARCH_REPORT_NOTHING,
+		.wrapping = !spec->at_return ? ARCH_WRAP_NONE
+			    : borrows        ? ARCH_WRAP_UNWINDABLE
+					     : ARCH_WRAP_PLAIN,
+		.tag = tag.word,
+		.stubs = placement->stubs,
+		.borrowed.frame_bytes = ARCH_FRAME_BYTES + sizeof(remote_addr),
+		.sampling = { .block_arg = spec->needed_arg, .size_arg = spec->size, .count_arg = spec->count },
+	};
+	if (borrows)
 		stub.borrowed = placement->borrowed;
+	channel_aim_stub(probes->channel, sampled, &stub);
+	return stub;
+}
+
+/** Has the borrowed frame's hidden jump lead to @return_point. */
+static bool lead_back(struct probes *probes, struct injection *injection, const struct placement *placement,
+		      remote_addr return_point, struct patch_set *patches, GError **error)
+{
+	remote_addr to = return_point;
+	if (placement->lender != placement->module) {
+		space_refresh(probes->space, NULL);
+		remote_addr gap = space_gap_near(probes->space, placement->lender, ARCH_PAGE_BYTES);
+		to = gap ? probes_map_trampoline(probes, injection, (struct remote_range){ gap, gap + 1 },
+						 return_point)
+			 : 0;
+	}
+	add_patch(patches->passages, arch_jump(placement->borrowed.hiding_place, to));
+	return to ||
+	       fail(error, ERROR_FAILED, "there is no free address near %s", placement->lender->module->path);
+}
+
+/** The jump of @plan can lead only where the bytes behind its function, as they are about to be, allow. */
+static bool add_overhanging_jump(struct probes *probes, struct injection *injection, remote_addr entry,
+				 size_t own_bytes, remote_addr stub, struct patch_set *patches)
+{
+	uint8_t bytes[ARCH_JUMP_BYTES];
+	if (!target_read(probes->target, entry, bytes, sizeof bytes, NULL))
+		return false;
+	for (guint i = 0; i < patches->entries->len; i++) {
+		const struct arch_patch *next = &g_array_index(patches->entries, struct arch_patch, i);
+		uint64_t offset = next->address - entry;
+		if (offset < sizeof bytes)
+			memcpy(bytes + offset, next->bytes, MIN(next->size_bytes, sizeof bytes - offset));
+	}
+	remote_addr to =
+		probes_map_trampoline(probes, injection, arch_overhang_window(entry, bytes, own_bytes), stub);
+	struct arch_patch jump = arch_jump(entry, to);
+	jump.size_bytes = own_bytes;
+	if (to)
+		add_patch(patches->entries, jump);
+	return to;
+}
+
+static bool build_stub(struct probes *probes, struct injection *injection, struct placement *placement,
+		       const struct planned_probe *planned, GByteArray *code, struct patch_set *patches,
+		       GError **error)
+{
+	const struct loaded_module *module = placement->module;
+	const struct probe *probe = probe_by_id(probes, planned->id);
+	const struct probe_spec *spec = probe->spec;
+	bool first_thrower = spec->may_throw && !placement->borrowed.hiding_place;
+	if (first_thrower && !borrow_take_frame(probes, placement, probe, error))
+		return false;
+	struct arch_stub stub = describe_stub(probes, placement, planned->id);
 	while (code->len % STUB_ALIGNMENT)
 		g_byte_array_append(code, (const uint8_t[]){ 0 }, 1);
 	remote_addr start = placement->stubs.start + code->len;
@@ -126,14 +118,28 @@ static bool build_stub(struct probes *probes, struct placement *placement, const
 			     patches->moves, error))
 		return false;
 
-	if (borrows) {
-		add_patch(patches->passages,
-			  arch_jump(stub.borrowed.hiding_place, start + layout.return_point));
-		unwinder_add_return_point(probes->unwinder, stub.borrowed.hiding_place, &stub.borrowed, module);
-	} else if (spec->at_return && !spec->may_throw) {
-		unwinder_add_return_point(probes->unwinder, start + layout.return_point, &stub.borrowed, NULL);
+	struct enclosure enclosure = { probe->marker, spec->nesting,
+				       spec->may_throw && !placement->added ? module : NULL };
+	if (stub.wrapping == ARCH_WRAP_PLAIN) {
+		unwinder_add_return_point(probes->unwinder, start + layout.return_point, &stub.borrowed,
+					  enclosure);
+	} else if (stub.wrapping == ARCH_WRAP_UNWINDABLE && first_thrower) {
+		if (!lead_back(probes, injection, placement, start + layout.return_point, patches, error))
+			return false;
+		unwinder_add_return_point(probes->unwinder, stub.borrowed.hiding_place, &stub.borrowed,
+					  enclosure);
 	}
+
 	remote_addr entry = planned->plan.entry + module->bias, hop = planned->plan.hop + module->bias;
+	if (planned->plan.overhangs) {
+		if (add_overhanging_jump(probes, injection, entry, planned->plan.displaced_bytes,
+					 start + layout.entry, patches))
+			return true;
+		g_hash_table_add(probes->missed, GSIZE_TO_POINTER(entry));
+		return spec->optional ||
+		       fail(error, ERROR_FAILED, "cannot put a jump probe on %s in %s: it is too short%s",
+			    probe->symbol, module->module->path, probes->engine->remedy);
+	}
 	if (planned->plan.hop)
 		add_patch(patches->passages, arch_jump(hop, start + layout.entry));
 	add_patch(patches->entries,
@@ -141,13 +147,14 @@ static bool build_stub(struct probes *probes, struct placement *placement, const
 	return true;
 }
 
-static bool write_stubs(struct probes *probes, struct placement *placement, struct patch_set *patches,
-			GError **error)
+static bool write_stubs(struct probes *probes, struct injection *injection, struct placement *placement,
+			struct patch_set *patches, GError **error)
 {
 	g_autoptr(GByteArray) code = g_byte_array_new();
 	for (guint i = 0; i < placement->probes->len; i++)
-		if (!build_stub(probes, placement, &g_array_index(placement->probes, struct planned_probe, i),
-				code, patches, error))
+		if (!build_stub(probes, injection, placement,
+				&g_array_index(placement->probes, struct planned_probe, i), code, patches,
+				error))
 			return false;
 	g_assert(code->len <= placement->stubs.end - placement->stubs.start);
 	placement->placed = true;
@@ -175,19 +182,19 @@ static bool move_signal_frame(void *data, remote_addr address, const uint64_t *w
 }
 
 /** Moves each thread, and each signal frame, that is amid the displaced instructions to their copy. */
-static bool move_threads(const struct target *target, const GArray *moves, GError **error)
+static bool move_threads(const struct target *target, const GArray *places, const GArray *moves, GError **error)
 {
-	g_autoptr(GArray) tids = target_stopped_threads(target);
-	for (guint i = 0; i < tids->len; i++) {
-		pid_t tid = g_array_index(tids, pid_t, i);
-		struct arch_regs regs;
-		if (!thread_get_regs(tid, &regs, error) ||
-		    !stack_scan(target, &regs, (struct remote_range){ 0 }, move_signal_frame,
+	for (guint i = 0; i < places->len; i++) {
+		struct thread_place place = g_array_index(places, struct thread_place, i);
+		if (!stack_scan(target, &place.regs, (struct remote_range){ 0 }, move_signal_frame,
 				&(struct mover){ target, moves }, error))
 			return false;
-		remote_addr to = moved_to(moves, arch_pc(&regs));
-		arch_set_pc(&regs, to);
-		if (to && !thread_set_regs(tid, &regs, error))
+		remote_addr to = moved_to(moves, arch_pc(&place.regs));
+		if (to && !place.tid)
+			return fail(error, ERROR_FAILED,
+				    "a thread is blocked in the first instructions of a probed function");
+		arch_set_pc(&place.regs, to);
+		if (to && !thread_set_regs(place.tid, &place.regs, error))
 			return false;
 	}
 	return true;
@@ -202,6 +209,19 @@ static bool apply(struct probes *probes, enum change_kind kind, const GArray *pa
 	return true;
 }
 
+static void brief_recorder(const struct probes *probes)
+{
+	struct recorder_shared *shared = channel_shared(probes->channel);
+	const struct tripwire *tripwire = &probes->setup.tripwire;
+	shared->watched = probes->watched;
+	shared->has_tripwire = tripwire->is_set;
+	shared->trips_if_inner = tripwire->inner_calls;
+	shared->trip_bytes = tripwire->size_bytes;
+	shared->allowance_bytes = probes->allowance_bytes;
+	if (probes->setup.sample_bytes)
+		channel_start_sampling(probes->channel, probes->setup.sample_bytes, probes->setup.seed);
+}
+
 static bool map_all(struct probes *probes, struct injection *injection, GPtrArray *placements, GError **error)
 {
 	if (!probes->channel) {
@@ -210,6 +230,7 @@ static bool map_all(struct probes *probes, struct injection *injection, GPtrArra
 			return false;
 		probes->stream = stream_new(probes->channel, probes->target, probes->table);
 		unwinder_add_own_code(probes->unwinder, channel_code(probes->channel));
+		brief_recorder(probes);
 	}
 	for (guint i = 0; i < placements->len; i++) {
 		struct placement *placement = placements->pdata[i];
@@ -229,20 +250,22 @@ static bool jumps_place(struct probes *probes, GPtrArray *placements, GError **e
 {
 	if (!probes->channel && !recorder_check_threads(probes->target, error))
 		return false;
-	struct injection *injection = injection_begin(probes->target, space_scratch(probes->space), error);
+	g_autoptr(GArray) places = target_thread_places(probes->target, error);
+	struct injection *injection =
+		places ? injection_begin(probes->target, space_scratch(probes->space), error) : NULL;
 	if (!injection)
 		return false;
 	bool ok = map_all(probes, injection, placements, error);
-	ok = injection_end(injection, ok ? error : NULL) && ok;
 
 	g_autoptr(GArray) passages = g_array_new(FALSE, FALSE, sizeof(struct arch_patch));
 	g_autoptr(GArray) entries = g_array_new(FALSE, FALSE, sizeof(struct arch_patch));
 	g_autoptr(GArray) moves = g_array_new(FALSE, FALSE, sizeof(struct arch_move));
 	for (guint i = 0; ok && i < placements->len; i++)
-		ok = write_stubs(probes, placements->pdata[i], &(struct patch_set){ passages, entries, moves },
-				 error);
+		ok = write_stubs(probes, injection, placements->pdata[i],
+				 &(struct patch_set){ passages, entries, moves }, error);
+	ok = injection_end(injection, ok ? error : NULL) && ok;
 	// In this order, the target is sound after any one write.
-	return ok && move_threads(probes->target, moves, error) &&
+	return ok && move_threads(probes->target, places, moves, error) &&
 	       apply(probes, CHANGE_PASSAGE, passages, error) && apply(probes, CHANGE_ENTRY, entries, error);
 }
 
@@ -274,7 +297,7 @@ const struct engine jump_engine = {
 	.name = "jump",
 	.remedy = "; use --probes=break",
 	.plan = arch_entry_plan,
-	.prepare = find_frames_to_borrow,
+	.prepare = borrow_find_frames,
 	.place = jumps_place,
 	.serve = questions_answer,
 	.read = jumps_read,

@@ -8,15 +8,7 @@
 #include <sys/syscall.h>
 
 enum { STOP_TRIES = 8, BUSY_NAP_US = 20000, LEFTOVER_TRIES = 12, REMOVAL_TRIES = 40 };
-
-static void placement_free(void *data)
-{
-	struct placement *placement = data;
-	if (placement->probes)
-		g_array_unref(placement->probes);
-	g_array_unref(placement->borrowed_frames);
-	g_free(placement);
-}
+enum { STACK_ROOM_BYTES = 256 << 20, MAX_TRAMPOLINE_SEARCH_BYTES = 16 * ARCH_PAGE_BYTES };
 
 static void probed_module_free(void *data)
 {
@@ -24,33 +16,15 @@ static void probed_module_free(void *data)
 	g_free(data);
 }
 
-static void on_module(void *data, const struct loaded_module *module, bool loaded)
-{
-	struct probes *probes = data;
-	unwinder_forget(probes->unwinder, module->range);
-	if (loaded) {
-		struct placement *placement = g_new0(struct placement, 1);
-		placement->module = module;
-		placement->borrowed_frames = g_array_new(FALSE, FALSE, sizeof(struct arch_borrowed_frame));
-		g_ptr_array_add(probes->placements, placement);
-		return;
-	}
-	probes->engine->code_changed(probes, module->range);
-	changes_forget(probes->changes, probes->target, module->range);
-	for (guint i = 0; i < probes->placements->len; i++) {
-		const struct placement *placement = probes->placements->pdata[i];
-		if (placement->module != module)
-			continue;
-		if (placement->stubs.end)
-			g_array_append_val(probes->orphans, placement->stubs);
-		g_ptr_array_remove_index(probes->placements, i);
-		break;
-	}
-}
-
 static const struct survey *survey_of(void *probes, const struct loaded_module *module)
 {
 	return surveys_get(((struct probes *)probes)->surveys, module);
+}
+
+static bool is_watched(void *probes, const struct location *location)
+{
+	const struct probes_client *client = &((struct probes *)probes)->setup.client;
+	return client->watches && client->watches(client->data, location);
 }
 
 static void on_rule(void *data, remote_addr pc, union recorder_rule rule)
@@ -60,118 +34,19 @@ static void on_rule(void *data, remote_addr pc, union recorder_rule rule)
 		channel_set_rule(probes->channel, pc, rule);
 }
 
-static struct arch_code code_of(const struct placement *placement, struct remote_range function)
-{
-	return image_code_around(placement->module->image, function, ARCH_NEARBY_BYTES);
-}
-
-/** Whether the function of @request only jumps to another whose probe sees the same. */
-static bool is_forwarder(const struct placement *placement, const struct probe_request *request)
-{
-	struct arch_code code = code_of(placement, request->function);
-	remote_addr target = arch_jump_target(&code, request->function.start);
-	const GArray *requests = placement->survey->requests;
-	for (guint i = 0; target && i < requests->len; i++) {
-		const struct probe_request *other = &g_array_index(requests, struct probe_request, i);
-		if (other != request && other->function.start == target &&
-		    other->spec->at_return == request->spec->at_return)
-			return true;
-	}
-	return false;
-}
-
-static bool id_for(struct probes *probes, const struct probe_request *request, uint16_t *id, GError **error)
-{
-	void *known = NULL;
-	if (!g_hash_table_lookup_extended(probes->ids, request, NULL, &known)) {
-		if (probes->table->len == RECORDER_MAX_PROBES)
-			return fail(error, ERROR_FAILED, "more than %d functions would have to be probed",
-				    RECORDER_MAX_PROBES);
-		known = GUINT_TO_POINTER(probes->table->len);
-		struct probe probe = { request->spec, request->symbol, 0 };
-		g_array_append_val(probes->table, probe);
-		g_hash_table_insert(probes->ids, (void *)request, known);
-	}
-	*id = (uint16_t)GPOINTER_TO_UINT(known);
-	return true;
-}
-
-static void list_allocator(struct probes *probes, const struct placement *placement)
-{
-	for (guint i = 0; i < probes->probed->len; i++)
-		if (((const struct probed_module *)probes->probed->pdata[i])->survey == placement->survey)
-			return;
-	struct probed_module *probed = g_new(struct probed_module, 1);
-	*probed = (struct probed_module){ placement->module->module->path, placement->survey,
-					  g_array_new(FALSE, FALSE, sizeof(uint16_t)) };
-	for (guint i = 0; i < placement->probes->len; i++) {
-		uint16_t id = g_array_index(placement->probes, struct planned_probe, i).id;
-		const struct probe_spec *spec = probe_by_id(probes, id)->spec;
-		if (!spec->synchronous && !spec->optional)
-			g_array_append_val(probed->ids, id);
-	}
-	g_ptr_array_add(probes->probed, probed);
-}
-
-static bool plan_module(struct probes *probes, struct placement *placement, GError **error)
-{
-	placement->survey = surveys_get(probes->surveys, placement->module);
-	placement->probes = g_array_new(FALSE, FALSE, sizeof(struct planned_probe));
-	g_autoptr(GArray) taken = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
-	const GArray *requests = placement->survey->requests;
-	bool any_throws = false;
-	for (guint i = 0; i < requests->len; i++) {
-		const struct probe_request *request = &g_array_index(requests, struct probe_request, i);
-		struct arch_code code = code_of(placement, request->function);
-		struct planned_probe planned;
-		const char *obstacle = probes->engine->plan(&code, request->function, taken, &planned.plan);
-		// A static program has its allocator from the start; only a dynamic one depends on its loader's
-		// probe.
-		bool dispensable = request->spec->optional ||
-				   (request->spec == &loader_spec && placement->survey->allocator &&
-				    placement->module->is_program);
-		if (obstacle && (dispensable || is_forwarder(placement, request)))
-			continue;
-		if (obstacle)
-			return fail(error, ERROR_FAILED, "cannot put a %s probe on %s in %s: %s%s",
-				    probes->engine->name, request->symbol, placement->module->module->path,
-				    obstacle, probes->engine->remedy);
-		if (!id_for(probes, request, &planned.id, error))
-			return false;
-		g_array_append_val(placement->probes, planned);
-		any_throws |= request->spec->may_throw;
-	}
-	if (any_throws && probes->engine->prepare)
-		probes->engine->prepare(placement, taken);
-	if (placement->survey->allocator)
-		list_allocator(probes, placement);
-	return true;
-}
-
-/** Lists in @waiting, unless that is NULL, the placements that have probes still to be placed. */
-static bool plan_modules(struct probes *probes, GPtrArray *waiting, GError **error)
-{
-	if (!space_refresh(probes->space, error))
-		return false;
-	for (guint i = 0; i < probes->placements->len; i++) {
-		struct placement *placement = probes->placements->pdata[i];
-		if (!placement->probes && !plan_module(probes, placement, error))
-			return false;
-		if (waiting && !placement->placed && placement->probes->len)
-			g_ptr_array_add(waiting, placement);
-	}
-	return true;
-}
-
-struct probes *probes_new(struct target *target, struct surveys *surveys, enum probe_kind kind, GError **error)
+struct probes *probes_new(struct target *target, struct surveys *surveys, const struct probes_setup *setup,
+			  GError **error)
 {
 	struct probes *probes = g_new(struct probes, 1);
 	struct catalog *catalog = surveys_catalog(surveys);
 	*probes = (struct probes){
 		.target = target,
 		.surveys = surveys,
-		.engine = kind == PROBES_JUMP ? &jump_engine : &break_engine,
-		.space = space_new(target, catalog, on_module, probes),
+		.engine = setup->kind == PROBES_JUMP ? &jump_engine : &break_engine,
+		.setup = *setup,
+		.space = space_new(target, catalog, plan_module_change, probes),
+		.taken = g_hash_table_new_full(NULL, NULL, NULL, (GDestroyNotify)g_array_unref),
+		.missed = g_hash_table_new(NULL, NULL),
 		.changes = changes_new(),
 		.placements = g_ptr_array_new_with_free_func(placement_free),
 		.table = g_array_new(FALSE, FALSE, sizeof(struct probe)),
@@ -180,9 +55,12 @@ struct probes *probes_new(struct target *target, struct surveys *surveys, enum p
 		.orphans = g_array_new(FALSE, FALSE, sizeof(struct remote_range)),
 	};
 	probes->unwinder = unwinder_new(target, probes->space, catalog,
-					&(struct unwinder_client){ survey_of, on_rule, probes });
-	if (plan_modules(probes, NULL, error))
+					&(struct unwinder_client){ survey_of, on_rule, is_watched, probes });
+	if (plan_modules(probes, NULL, error)) {
+		remote_addr scratch = space_scratch(probes->space);
+		target_offer_room(target, scratch ? scratch + SPACE_CONTINUATION_AT : 0);
 		return probes;
+	}
 	probes_free(probes);
 	return NULL;
 }
@@ -198,6 +76,8 @@ void probes_free(struct probes *probes)
 	g_ptr_array_unref(probes->placements);
 	g_array_unref(probes->table);
 	g_hash_table_destroy(probes->ids);
+	g_hash_table_destroy(probes->taken);
+	g_hash_table_destroy(probes->missed);
 	g_ptr_array_unref(probes->probed);
 	g_array_unref(probes->orphans);
 	g_free(probes);
@@ -240,6 +120,23 @@ static bool unmap_orphans(struct probes *probes, struct injection *injection, GE
 	return true;
 }
 
+static bool map_code(struct probes *probes, struct injection *injection, struct remote_range range,
+		     GError **error)
+{
+	// Never writable: memspy fills it as a debugger would, which write-xor-execute policies allow.
+	const struct arch_syscall call = { SYS_mmap,
+					   { range.start, range.end - range.start, PROT_READ | PROT_EXEC,
+					     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE,
+					     (uint64_t)-1 } };
+	if (!injection_call(injection, "mmap", call, NULL, error)) {
+		g_prefix_error(error, "cannot map code for the probes: ");
+		return false;
+	}
+	unwinder_forget(probes->unwinder, range);
+	unwinder_add_own_code(probes->unwinder, range);
+	return changes_note_mapping(probes->changes, probes->target, CHANGE_CODE, range, error);
+}
+
 bool probes_map_stubs(struct probes *probes, struct injection *injection, struct placement *placement,
 		      size_t size_bytes, GError **error)
 {
@@ -250,19 +147,46 @@ bool probes_map_stubs(struct probes *probes, struct injection *injection, struct
 	if (!start)
 		return fail(error, ERROR_FAILED, "there is no free address near %s",
 			    placement->module->module->path);
-	// Never writable: memspy fills it as a debugger would, which write-xor-execute policies allow.
-	const struct arch_syscall call = { SYS_mmap,
-					   { start, size_bytes, PROT_READ | PROT_EXEC,
-					     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE,
-					     (uint64_t)-1 } };
-	if (!injection_call(injection, "mmap", call, NULL, error)) {
-		g_prefix_error(error, "cannot map code for the probes: ");
+	struct remote_range stubs = { start, start + size_bytes };
+	if (!map_code(probes, injection, stubs, error))
 		return false;
+	placement->stubs = stubs;
+	return true;
+}
+
+static bool is_in_way_of_stack(const struct maps *list, remote_addr address)
+{
+	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
+		if (row->range.start > address)
+			return strcmp(row->path, "[stack]") == 0 &&
+			       row->range.start - address < STACK_ROOM_BYTES;
+	return true;
+}
+
+remote_addr probes_map_trampoline(struct probes *probes, struct injection *injection,
+				  struct remote_range window, remote_addr to)
+{
+	static const uint8_t unused[ARCH_FAR_JUMP_BYTES];
+	uint8_t code[ARCH_FAR_JUMP_BYTES];
+	window.end = MIN(window.end, window.start + MAX_TRAMPOLINE_SEARCH_BYTES);
+	for (remote_addr at = window.start; at < window.end;) {
+		struct remote_range pages = { align_down(at, ARCH_PAGE_BYTES),
+					      align_up(at + sizeof code, ARCH_PAGE_BYTES) };
+		bool ours = changes_have_code_at(probes->changes, at) &&
+			    changes_have_code_at(probes->changes, at + sizeof code) &&
+			    !maps_find(space_maps(probes->space), at);
+		if (!ours && (is_in_way_of_stack(space_maps(probes->space), at) ||
+			      !map_code(probes, injection, pages, NULL))) {
+			at = pages.start + ARCH_PAGE_BYTES;
+		} else if (!target_read(probes->target, at, code, sizeof code, NULL) ||
+			   memcmp(code, unused, sizeof code) != 0) {
+			at += sizeof code;
+		} else {
+			arch_far_jump(to, code);
+			return target_write(probes->target, at, code, sizeof code, NULL) ? at : 0;
+		}
 	}
-	placement->stubs = (struct remote_range){ start, start + size_bytes };
-	unwinder_forget(probes->unwinder, placement->stubs);
-	unwinder_add_own_code(probes->unwinder, placement->stubs);
-	return changes_note_mapping(probes->changes, probes->target, CHANGE_CODE, placement->stubs, error);
+	return 0;
 }
 
 /** Runs @step, again after a while if the target is busy. */
@@ -344,7 +268,14 @@ bool probes_remove(struct probes *probes, bool *whole, GError **error)
 
 bool probes_serve(struct probes *probes, GError **error)
 {
-	return probes->engine->serve(probes, error);
+	if (!probes->engine->serve(probes, error))
+		return false;
+	if (!probes->has_additions || probes->caught)
+		return true;
+	bool ok = probes_follow_loader(probes, error);
+	if (ok)
+		target_resume(probes->target);
+	return ok;
 }
 
 size_t probes_read(struct probes *probes, bool final, struct raw_event *events)
@@ -362,6 +293,8 @@ bool probes_await_loader(const struct probes *probes)
 	bool has_loader = false;
 	for (guint i = 0; i < probes->placements->len; i++) {
 		const struct placement *placement = probes->placements->pdata[i];
+		if (!placement->probes)
+			continue;
 		if (placement->survey->is_libc)
 			return false;
 		has_loader |= placement->module->is_interpreter && placement->probes->len;
@@ -429,7 +362,68 @@ uint64_t probes_lost_events(const struct probes *probes)
 	return probes->stream ? stream_lost_events(probes->stream) : 0;
 }
 
+GArray *probes_mappings(const struct probes *probes)
+{
+	return changes_mappings(probes->changes);
+}
+
 uint64_t probes_resident_bytes(const struct probes *probes)
 {
-	return changes_resident_bytes(probes->changes, probes->target);
+	g_autoptr(GArray) ranges = changes_mappings(probes->changes);
+	uint64_t total = 0;
+	for (guint i = 0; i < ranges->len; i++)
+		total +=
+			target_resident_bytes_in(probes->target, g_array_index(ranges, struct remote_range, i));
+	return total;
+}
+
+bool probes_miss(const struct probes *probes, remote_addr address)
+{
+	return g_hash_table_contains(probes->missed, GSIZE_TO_POINTER(address));
+}
+
+void probes_watch_callers(struct probes *probes, struct remote_range code)
+{
+	struct remote_range *watched = &probes->watched;
+	*watched = (struct remote_range){ watched->end ? MIN(watched->start, code.start) : code.start,
+					  MAX(watched->end, code.end) };
+	if (probes->channel)
+		channel_shared(probes->channel)->watched = *watched;
+}
+
+void probes_allow(struct probes *probes, uint64_t size_bytes)
+{
+	probes->allowance_bytes = (int64_t)MIN(size_bytes, INT64_MAX);
+	if (probes->channel)
+		channel_shared(probes->channel)->allowance_bytes = probes->allowance_bytes;
+}
+
+pid_t probes_caught(const struct probes *probes)
+{
+	return probes->caught;
+}
+
+size_t probes_callers(struct probes *probes, const struct waiting_call *call, remote_addr *callers,
+		      size_t count)
+{
+	const struct unwind_start start = { .caller_sp = call->caller_sp,
+					    .return_address = call->return_address,
+					    .kept = call->kept,
+					    .inner = true,
+					    .frame_limit = (uint32_t)count };
+	const struct unwound_stack *stack = unwinder_walk(probes->unwinder, &start);
+	count = MIN(count, MIN(stack->count, G_N_ELEMENTS(stack->pcs)));
+	memcpy(callers, stack->pcs, count * sizeof *callers);
+	return count;
+}
+
+bool probes_caller_of_exit(struct probes *probes, const struct arch_regs *regs,
+			   uint64_t caller[ARCH_DWARF_REGS])
+{
+	return unwinder_caller_of_exit(probes->unwinder, regs, caller);
+}
+
+struct space *probes_space(const struct probes *probes)
+{
+	return probes->space;
 }

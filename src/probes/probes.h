@@ -11,11 +11,57 @@ struct surveys;
 
 struct surveys *surveys_new(struct catalog *catalog, survey_function *survey);
 void surveys_free(struct surveys *surveys);
+const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module);
 
 struct probes;
 
+/** A probed call whose thread waits for memspy. */
+struct waiting_call {
+	const struct probe_spec *spec;
+	pid_t tid;
+	bool returned;
+	bool on_watched_stack; /* at a tripwire: one of its frames is watched */
+	uint64_t args[ARCH_MAX_ARGS];
+	uint64_t result;
+	remote_addr caller_sp, return_address;
+	struct arch_kept_regs kept;
+};
+
+/** These may read events and add probes, and must not stop the target. */
+struct probes_client {
+	/** Told of each module before its probes are planned, and when it has gone. */
+	bool (*module_loaded)(void *data, struct probes *probes, const struct loaded_module *module,
+			      GError **error);
+	void (*module_unloaded)(void *data, const struct loaded_module *module);
+	/** The program and the libraries that it starts with are loaded. Called once. */
+	bool (*program_loaded)(void *data, struct probes *probes, GError **error);
+	/** For a probe that waits. The call's own return is not among the events yet. */
+	void (*look)(void *data, const struct waiting_call *call);
+	/** The call's return is among the events. If this is true, the process is to be left stopped there. */
+	bool (*trips)(void *data, const struct waiting_call *call);
+	/** Whether calls with this frame in their stack are put to @trips. May be NULL. */
+	bool (*watches)(void *data, const struct location *location);
+	void *data;
+};
+
+/** Which returns are put to the client's @trips, at least. */
+struct tripwire {
+	bool is_set;
+	bool inner_calls;
+	uint64_t size_bytes; /* those of this size or more; UINT64_MAX for none */
+};
+
+struct probes_setup {
+	enum probe_kind kind;
+	uint64_t sample_bytes; /* 0 to report every call; else for jump probes */
+	uint64_t seed;
+	struct tripwire tripwire;
+	struct probes_client client;
+};
+
 /** Reads the target's modules and plans their probes. Neither stops nor changes the target. */
-struct probes *probes_new(struct target *target, struct surveys *surveys, enum probe_kind kind, GError **error);
+struct probes *probes_new(struct target *target, struct surveys *surveys, const struct probes_setup *setup,
+			  GError **error);
 /** Changes nothing in the target: call probes_remove() first, unless the program is gone. */
 void probes_free(struct probes *probes);
 
@@ -26,6 +72,29 @@ bool probes_place(struct probes *probes, GError **error);
  * inert mappings had to stay.
  */
 bool probes_remove(struct probes *probes, bool *whole, GError **error);
+
+/**
+ * Asks for one more probe, to be placed before a waiting thread goes on, or else at the next probes_serve().
+ * Where one of a @group ends in a jump to another, that is one call.
+ */
+void probes_add(struct probes *probes, const struct loaded_module *module, const void *group,
+		const struct probe_request *request);
+/** Whether the function at @address, which was asked for, could not be probed. */
+bool probes_miss(const struct probes *probes, remote_addr address);
+/** Calls made from @code wait if their probe says WAIT_IF_WATCHED. Those from elsewhere may too. */
+void probes_watch_callers(struct probes *probes, struct remote_range code);
+/** Has a return put to the client's @trips before malloc has handed out @size_bytes more. */
+void probes_allow(struct probes *probes, uint64_t size_bytes);
+/** The thread that has been left in a call for the client's @trips, or 0. Nothing but probes_remove() may
+ * follow. */
+pid_t probes_caught(const struct probes *probes);
+/** Up to @count return addresses of @call, innermost first. Returns how many there are. */
+size_t probes_callers(struct probes *probes, const struct waiting_call *call, remote_addr *callers,
+		      size_t count);
+/** As unwinder_caller_of_exit(). */
+bool probes_caller_of_exit(struct probes *probes, const struct arch_regs *regs,
+			   uint64_t caller[ARCH_DWARF_REGS]);
+struct space *probes_space(const struct probes *probes);
 
 /** Answers the threads that wait for memspy. Call it often: it is also the heartbeat. */
 bool probes_serve(struct probes *probes, GError **error);
@@ -75,5 +144,7 @@ const GPtrArray *probes_allocators(const struct probes *probes);
 const char *probes_symbol(const struct probes *probes, uint16_t id);
 uint64_t probes_returns(const struct probes *probes, uint16_t id);
 uint64_t probes_lost_events(const struct probes *probes);
-/** What memspy's own mappings add to the target's RSS. */
+/** The `struct remote_range` of each of memspy's own mappings in the target. */
+GArray *probes_mappings(const struct probes *probes);
+/** What those add to its RSS. */
 uint64_t probes_resident_bytes(const struct probes *probes);

@@ -3,8 +3,10 @@
 #include "probes/stream.h"
 #include "target/seccomp.h"
 
+#include <linux/capability.h>
 #include <linux/futex.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 /** How far above its outermost frame a stack's own end can be: thread-local data, or arguments and environment.
@@ -67,17 +69,57 @@ static bool check_new_filter(const struct target *target, uint64_t mode, remote_
 	return check_policy(policy, error);
 }
 
-static bool answer_probe(struct probes *probes, const struct recorder_ask *ask, GError **error)
+/** mlockall() counts memspy's mappings against the limit, and so would fail where it had worked. */
+static bool would_spoil_locking(const struct probes *probes)
 {
-	const struct probe_spec *spec =
-		ask->probe < probes->table->len ? probe_by_id(probes, ask->probe)->spec : NULL;
+	pid_t tid = target_tid(probes->target);
+	g_autofree char *status = proc_read(tid, "status", NULL);
+	g_autoptr(GArray) own = changes_mappings(probes->changes);
+	uint64_t mapped_bytes = strtoull(proc_field(status, "VmSize"), NULL, 10) * 1024, own_bytes = 0;
+	for (guint i = 0; i < own->len; i++)
+		own_bytes += g_array_index(own, struct remote_range, i).end -
+			     g_array_index(own, struct remote_range, i).start;
+	struct rlimit limit;
+	return !(strtoull(proc_field(status, "CapEff"), NULL, 16) >> CAP_IPC_LOCK & 1) &&
+	       prlimit(tid, RLIMIT_MEMLOCK, NULL, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY &&
+	       mapped_bytes - own_bytes <= limit.rlim_cur && limit.rlim_cur < mapped_bytes + 2 * own_bytes;
+}
+
+static bool answer_probe(struct probes *probes, const struct recorder_slot *slot,
+			 const struct recorder_ask *ask, GError **error)
+{
+	const struct probe_spec *spec = probe_by_id(probes, ask->probe)->spec;
+	const struct probes_client *client = &probes->setup.client;
 	if (spec == &seccomp_prctl_spec)
 		return check_new_filter(probes->target, ask->args[1], ask->args[2], error);
 	if (spec == &seccomp_syscall_spec)
 		return check_new_filter(probes->target, (uint32_t)ask->args[1] + SECCOMP_MODE_STRICT,
 					ask->args[3], error);
-	bool ok = spec != &loader_spec || probes_follow_loader(probes, error);
-	if (ok)
+	struct waiting_call call = { .spec = spec,
+				     .tid = target_outer_tid(probes->target, slot->tid),
+				     .returned = ask->question != QUESTION_ENTRY,
+				     .on_watched_stack = slot->answer.trips,
+				     .result = ask->result,
+				     .caller_sp = ask->sp,
+				     .kept = ask->kept };
+	memcpy(call.args, ask->args, sizeof call.args);
+	target_read(probes->target, ask->sp - sizeof call.return_address, &call.return_address,
+		    sizeof call.return_address, NULL);
+	bool ok = true;
+	if (spec == &mlockall_spec) {
+		ok = !would_spoil_locking(probes) || (catch_in_recorder(probes, call.tid, ask, error) &&
+						      fail(error, ERROR_FAILED,
+							   "the program locks its memory, and its limit for "
+							   "that leaves no room for jump probes; raise "
+							   "`ulimit -l`, or use --probes=break"));
+	} else if (ask->question == QUESTION_TRIPWIRE) {
+		ok = !client->trips(client->data, &call) || catch_in_recorder(probes, call.tid, ask, error);
+	} else {
+		if (spec != &loader_spec)
+			client->look(client->data, &call);
+		ok = (spec != &loader_spec && !probes->has_additions) || probes_follow_loader(probes, error);
+	}
+	if (ok && !probes->caught)
 		target_resume(probes->target);
 	return ok;
 }
@@ -103,9 +145,12 @@ static remote_addr own_stack_end(const struct probes *probes, struct remote_rang
 static void answer_stack(struct probes *probes, struct recorder_slot *slot, const struct recorder_ask *ask)
 {
 	struct recorder_answer *answer = &slot->answer;
-	const struct unwound_stack *stack = unwinder_walk(
-		probes->unwinder, &(struct unwind_start){ .caller_sp = ask->sp, .kept = ask->kept });
+	const struct unwind_start start = { .caller_sp = ask->sp,
+					    .kept = ask->kept,
+					    .inner = probe_by_id(probes, ask->probe)->spec->inner };
+	const struct unwound_stack *stack = unwinder_walk(probes->unwinder, &start);
 	answer->nested = stack->nested;
+	answer->trips = stack->watched;
 	answer->count = stack->count;
 	memcpy(answer->locations, stack->locations, stack->count * sizeof *stack->locations);
 	answer->own_stack = (struct remote_range){ 0 };
@@ -124,10 +169,13 @@ static bool answer(struct probes *probes, struct recorder_slot *slot, GError **e
 {
 	uint32_t number = slot->asked;
 	const struct recorder_ask ask = slot->ask;
+	if (ask.probe >= probes->table->len)
+		return true;
 	if (ask.question == QUESTION_STACK)
 		answer_stack(probes, slot, &ask);
-	else if (!answer_probe(probes, &ask, error))
+	else if (!answer_probe(probes, slot, &ask, error))
 		return false;
+	slot->answer.trips &= ask.question != QUESTION_TRIPWIRE;
 	slot->answered = number;
 	channel_signal(slot);
 	return true;
@@ -169,9 +217,10 @@ bool questions_answer(struct probes *probes, GError **error)
 		_Atomic uint64_t *word = &shared->asking[first / 64];
 		for (uint64_t bits = *word ? atomic_exchange(word, 0) : 0; bits; bits &= bits - 1) {
 			uint32_t index = first + (uint32_t)__builtin_ctzll(bits);
-			if (index < count && !answer(probes, channel_slot(probes->channel, index).slot, error))
+			if (index < count && !probes->caught &&
+			    !answer(probes, channel_slot(probes->channel, index).slot, error))
 				return false;
 		}
 	}
-	return !shared->wants_slots || add_slots(probes, error);
+	return !shared->wants_slots || probes->caught || add_slots(probes, error);
 }

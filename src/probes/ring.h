@@ -19,10 +19,10 @@ struct event_shape {
 
 static inline struct event_shape event_shape_of(const struct probe_spec *spec)
 {
-	bool reports_entry = spec->at_entry && !spec->synchronous;
 	uint8_t at_return = (uint8_t)(spec->arg_count + 1 + (spec->pointee_arg != NO_ARG));
-	return (struct event_shape){ spec,
-				     { reports_entry ? spec->arg_count : 0, spec->at_return ? at_return : 0 } };
+	return (struct event_shape){
+		spec, { spec->at_entry ? spec->arg_count : 0, spec->at_return ? at_return : 0 }
+	};
 }
 
 static inline const uint64_t *ring_next_words(const struct ring_reader *ring)

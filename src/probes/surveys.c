@@ -4,13 +4,12 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-const struct probe_spec loader_spec = { .arg_count = 1, .at_entry = true, .synchronous = true };
-const struct probe_spec seccomp_prctl_spec = {
-	.arg_count = 3, .at_entry = true, .synchronous = true, .optional = true, .only_arg0 = PR_SET_SECCOMP
-};
-const struct probe_spec seccomp_syscall_spec = {
-	.arg_count = 4, .at_entry = true, .synchronous = true, .optional = true, .only_arg0 = SYS_seccomp
-};
+#define GUARD(args) .arg_count = (args), .waits = WAIT_ALWAYS, .optional = true, .guards_recorder = true
+
+const struct probe_spec loader_spec = { .arg_count = 1, .waits = WAIT_ALWAYS };
+const struct probe_spec seccomp_prctl_spec = { GUARD(3), .only_arg0 = PR_SET_SECCOMP };
+const struct probe_spec seccomp_syscall_spec = { GUARD(4), .only_arg0 = SYS_seccomp };
+const struct probe_spec mlockall_spec = { GUARD(1) };
 
 static const struct own_probe {
 	const char *symbol;
@@ -20,6 +19,7 @@ static const struct own_probe {
 	{ "_dl_debug_state", &loader_spec, true },
 	{ "prctl", &seccomp_prctl_spec, false },
 	{ "syscall", &seccomp_syscall_spec, false },
+	{ "mlockall", &mlockall_spec, false },
 };
 
 struct surveys {
@@ -27,11 +27,6 @@ struct surveys {
 	survey_function *survey;
 	GHashTable *by_module;
 };
-
-static void request_clear(void *request)
-{
-	g_free(((struct probe_request *)request)->symbol);
-}
 
 static void survey_free(void *data)
 {
@@ -70,8 +65,7 @@ static void add_own_probes(const struct loaded_module *module, struct survey *su
 	for (const struct own_probe *own = own_probes; own < own_probes + G_N_ELEMENTS(own_probes); own++) {
 		for (size_t i = 0; (own->in_loader ? may_load : survey->is_libc) && i < count; i++) {
 			if (symbol_is(&functions[i], own->symbol)) {
-				struct probe_request request = { own->spec, g_strdup(own->symbol),
-								 functions[i].range };
+				struct probe_request request = { own->spec, own->symbol, functions[i].range };
 				g_array_append_val(survey->requests, request);
 				break;
 			}
@@ -86,7 +80,6 @@ const struct survey *surveys_get(struct surveys *surveys, const struct loaded_mo
 		return survey;
 	survey = g_new0(struct survey, 1);
 	survey->requests = g_array_new(FALSE, FALSE, sizeof(struct probe_request));
-	g_array_set_clear_func(survey->requests, request_clear);
 	survey->plumbing = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	surveys->survey(module, survey);
 	add_own_probes(module, survey);

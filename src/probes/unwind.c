@@ -2,7 +2,12 @@
 
 #include <string.h>
 
-enum { WINDOW_BYTES = 4 * ARCH_PAGE_BYTES, MAX_HIDDEN_FRAMES = 1024, MAX_RULE_OFFSET = 1 << 28 };
+enum {
+	WINDOW_BYTES = 4 * ARCH_PAGE_BYTES,
+	MAX_HIDDEN_FRAMES = 1024,
+	MAX_EXIT_FRAMES = 4,
+	MAX_RULE_OFFSET = 1 << 27
+};
 
 /** Marks the key of a pc at which a signal struck, which is no return address. */
 static const uint64_t exact_bit = 1ULL << 63;
@@ -21,7 +26,9 @@ struct known_pc {
 	const struct loaded_module *module; /* of a return point: the thrower's */
 	uint32_t location;
 	uint8_t role;
+	uint8_t nesting; /* of a return point */
 	bool plumbing;
+	bool watched;
 };
 
 struct unwinder {
@@ -87,9 +94,7 @@ static union recorder_rule compile(const struct known_pc *known)
 	union recorder_rule rule = { .location = known->location,
 				     .kind = RULE_ASK,
 				     .plumbing = known->plumbing };
-	if (known->role == ROLE_RETURN_POINT) {
-		rule.kind = known->module ? RULE_THROWING_STUB : RULE_STUB;
-	} else if (known->role == ROLE_OWN || known->role == ROLE_SIGNAL_RETURN) {
+	if (known->role == ROLE_OWN || known->role == ROLE_SIGNAL_RETURN || known->watched) {
 		rule.kind = RULE_ASK;
 	} else if (from->shape == FRAME_OUTERMOST) {
 		rule.kind = RULE_OUTERMOST;
@@ -102,6 +107,10 @@ static union recorder_rule compile(const struct known_pc *known)
 		rule.offset = (uint32_t)from->cfa_offset;
 		rule.fp_words = (uint8_t)(-from->saved_at[ARCH_KEPT_FP] / 8);
 	}
+	if (known->role == ROLE_RETURN_POINT && known->nesting != NESTING_SHOWS)
+		rule.kind = known->nesting == NESTING_RESETS ? RULE_CALLBACK
+			    : known->module                  ? RULE_THROWING_STUB
+							     : RULE_STUB;
 	return rule;
 }
 
@@ -120,13 +129,15 @@ void unwinder_add_own_code(struct unwinder *unwinder, struct remote_range code)
 }
 
 void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc,
-			       const struct arch_borrowed_frame *frame, const struct loaded_module *thrower)
+			       const struct arch_borrowed_frame *frame, struct enclosure enclosure)
 {
 	struct known_pc known = {
 		.rule = { .shape = FRAME_PLAIN,
 			  .cfa_register = ARCH_DWARF_SP,
 			  .cfa_offset = (int32_t)frame->frame_bytes },
-		.module = thrower,
+		.module = enclosure.thrower,
+		.location = enclosure.marker,
+		.nesting = enclosure.nesting,
 		.role = ROLE_RETURN_POINT,
 	};
 	memcpy(known.rule.saved_at, frame->saved_at, sizeof frame->saved_at);
@@ -203,12 +214,14 @@ static bool learn_in_module(struct unwinder *unwinder, remote_addr pc, bool exac
 	const struct survey *survey = unwinder->client.survey_of(unwinder->client.data, module);
 	if (!exact && arch_is_signal_return(space_read_code, unwinder->space, pc)) {
 		known->role = ROLE_SIGNAL_RETURN;
-		*location = (struct location){ module->module, pc - module->bias, false };
+		*location = (struct location){ .module = module->module, .address = pc - module->bias };
 		return true;
 	}
 	remote_addr address = pc - !exact - module->bias;
 	known->plumbing = any_contains(survey->plumbing, address);
-	*location = (struct location){ module->module, address, known->plumbing || survey->is_only_allocator };
+	*location = (struct location){ .module = module->module,
+				       .address = address,
+				       .in_allocator = known->plumbing || survey->is_only_allocator };
 	known->rule = cfi_rule(module->image, address);
 	if (known->rule.shape != FRAME_UNKNOWN)
 		return true;
@@ -269,6 +282,7 @@ static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, b
 		return remember(unwinder, key, &not_code);
 	}
 	known.location = catalog_intern(unwinder->catalog, location);
+	known.watched = unwinder->client.is_watched(unwinder->client.data, &location);
 	return known.location ? remember(unwinder, key, &known) : &not_code;
 }
 
@@ -293,10 +307,11 @@ struct walk {
 	uint64_t regs[ARCH_DWARF_REGS];
 	bool exact;
 	bool past_signal;
+	bool counts_anyway; /* no call that is still to be met can hide it */
+	bool inner;
 	/* Of the frames so far: whether all are in one module, and call nothing through a pointer. */
 	const struct loaded_module *only_module;
 	bool varied;
-	remote_addr pcs[8];
 };
 
 static bool step_plain(struct unwinder *unwinder, const struct frame_rule *rule, uint64_t *regs)
@@ -334,60 +349,81 @@ static bool step(struct unwinder *unwinder, const struct known_pc *known, struct
 		moved = cfi_step(known->module->image, address - known->module->bias, read_word, unwinder, regs,
 				 &walk->exact);
 	walk->past_signal |= walk->exact;
+	walk->counts_anyway |= walk->exact;
 	return moved;
 }
 
-/** Whether the call being walked belongs to an enclosing probed call, which is of @thrower if it may throw. */
-static bool is_nested(struct unwinder *unwinder, const struct walk *walk, const struct loaded_module *thrower)
+/** Whether the call being walked belongs to the probed call that it has come to. */
+static bool is_hidden_by(struct unwinder *unwinder, const struct walk *walk, struct enclosure call)
 {
-	uint32_t count = unwinder->stack.count;
-	if (walk->past_signal)
+	const struct unwound_stack *stack = &unwinder->stack;
+	if (walk->counts_anyway || call.nesting != NESTING_HIDES)
 		return false;
-	if (!thrower || count == 0)
+	if (!call.thrower || stack->count == 0)
 		return true;
 	// An allocator's own retry is a few direct calls within it. A new_handler is called through a pointer.
-	if (walk->varied || walk->only_module != thrower || count > G_N_ELEMENTS(walk->pcs))
+	if (walk->varied || walk->only_module != call.thrower || stack->count > G_N_ELEMENTS(stack->pcs))
 		return false;
-	for (uint32_t i = 0; i < count; i++)
-		if (arch_call_before(space_read_code, unwinder->space, walk->pcs[i]) != ARCH_CALL_FIXED)
+	for (uint32_t i = 0; i < stack->count; i++)
+		if (arch_call_before(space_read_code, unwinder->space, stack->pcs[i]) != ARCH_CALL_FIXED)
 			return false;
 	return true;
 }
 
-static bool enters_open_call(struct unwinder *unwinder, struct walk *walk, const struct unwind_start *start)
+static void add_location(struct unwound_stack *stack, const struct walk *walk, uint32_t location)
+{
+	if (stack->count < G_N_ELEMENTS(stack->pcs))
+		stack->pcs[stack->count] = walk->regs[ARCH_DWARF_PC];
+	if (stack->count < RECORDER_MAX_FRAMES)
+		stack->locations[stack->count++] = location;
+}
+
+static void leave_call(struct unwinder *unwinder, struct walk *walk, struct enclosure call)
+{
+	unwinder->stack.nested |= is_hidden_by(unwinder, walk, call);
+	walk->counts_anyway |= call.nesting == NESTING_RESETS;
+	walk->varied = true;
+	add_location(&unwinder->stack, walk, call.marker);
+}
+
+/** There are several where one has ended in a jump to the next. */
+static void leave_open_calls(struct unwinder *unwinder, struct walk *walk, const struct unwind_start *start)
 {
 	for (size_t i = start->open_call_count; i-- > 0;) {
 		const struct open_call *call = &start->open_calls[i];
 		if (call->caller_sp != walk->regs[ARCH_DWARF_SP] || call->on_stack != walk->regs[ARCH_DWARF_PC])
 			continue;
 		walk->regs[ARCH_DWARF_PC] = call->return_address;
-		return is_nested(unwinder, walk, call->thrower);
+		leave_call(unwinder, walk, call->enclosure);
 	}
-	return false;
 }
 
-static void add_frame(struct unwound_stack *stack, struct walk *walk, const struct known_pc *known)
+static void add_frame(struct unwinder *unwinder, struct walk *walk, const struct known_pc *known)
 {
-	if (known->role == ROLE_OWN || known->role == ROLE_RETURN_POINT ||
-	    (stack->count == 0 && known->plumbing))
-		return;
-	walk->varied |= stack->count > 0 && known->module != walk->only_module;
-	walk->only_module = known->module;
-	if (stack->count < G_N_ELEMENTS(walk->pcs))
-		walk->pcs[stack->count] = walk->regs[ARCH_DWARF_PC];
-	stack->locations[stack->count++] = known->location;
+	struct unwound_stack *stack = &unwinder->stack;
+	if (known->role == ROLE_RETURN_POINT) {
+		leave_call(unwinder, walk,
+			   (struct enclosure){ known->location, known->nesting, known->module });
+	} else if (known->role != ROLE_OWN && (stack->count > 0 || !known->plumbing || walk->inner)) {
+		walk->varied |= stack->count > 0 && known->module != walk->only_module;
+		walk->only_module = known->module;
+		stack->watched |= known->watched;
+		add_location(stack, walk, known->location);
+	}
 }
 
 const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struct unwind_start *start)
 {
 	struct unwound_stack *stack = &unwinder->stack;
 	struct walk walk = {
-		.regs = { [ARCH_DWARF_SP] = start->caller_sp, [ARCH_DWARF_PC] = start->return_address }
+		.regs = { [ARCH_DWARF_SP] = start->caller_sp, [ARCH_DWARF_PC] = start->return_address },
+		.counts_anyway = start->inner,
+		.inner = start->inner,
 	};
 	arch_kept_to_dwarf(&start->kept, walk.regs);
 	unwinder->window = (struct remote_range){ 0 };
 	stack->count = 0;
-	stack->nested = false;
+	stack->nested = stack->watched = false;
 	stack->top = start->caller_sp;
 	uint32_t ending = LOCATION_UNWINDING_FAILED;
 	bool going =
@@ -395,22 +431,47 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 	for (int steps = 0; going && steps < RECORDER_MAX_FRAMES + MAX_HIDDEN_FRAMES; steps++) {
 		if (!walk.past_signal)
 			stack->top = MAX(stack->top, walk.regs[ARCH_DWARF_SP]);
-		stack->nested = enters_open_call(unwinder, &walk, start);
-		const struct known_pc *known =
-			stack->nested ? NULL : learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);
-		if (!known || (known->role == ROLE_RETURN_POINT && is_nested(unwinder, &walk, known->module))) {
-			stack->nested = true;
+		leave_open_calls(unwinder, &walk, start);
+		if (stack->nested)
 			return stack;
-		}
 		if (stack->count == RECORDER_MAX_FRAMES) {
 			ending = LOCATION_TOO_DEEP;
 			break;
 		}
-		add_frame(stack, &walk, known);
-		if (known->rule.shape == FRAME_OUTERMOST)
+		const struct known_pc *known = learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);
+		add_frame(unwinder, &walk, known);
+		if (stack->nested || known->rule.shape == FRAME_OUTERMOST ||
+		    (start->frame_limit && stack->count >= start->frame_limit))
 			return stack;
 		going = step(unwinder, known, &walk);
 	}
 	stack->locations[stack->count++] = ending;
 	return stack;
+}
+
+bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *regs,
+			     uint64_t caller[ARCH_DWARF_REGS])
+{
+	static const char *const exits[] = { "exit", "_exit", "_Exit", "quick_exit" };
+	struct walk walk = { .exact = true };
+	arch_regs_to_dwarf(regs, walk.regs);
+	unwinder->window = (struct remote_range){ 0 };
+	bool found = false;
+	for (int depth = 0; depth < MAX_EXIT_FRAMES; depth++) {
+		const struct known_pc *known = learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);
+		const struct symbol *symbol =
+			known->module ? image_function_at(known->module->image, walk.regs[ARCH_DWARF_PC] -
+											!walk.exact -
+											known->module->bias)
+				      : NULL;
+		if (known->rule.shape == FRAME_OUTERMOST || !step(unwinder, known, &walk))
+			break;
+		for (size_t i = 0; symbol && i < G_N_ELEMENTS(exits); i++) {
+			if (symbol_is(symbol, exits[i])) {
+				memcpy(caller, walk.regs, sizeof walk.regs);
+				found = true;
+			}
+		}
+	}
+	return found;
 }

@@ -70,46 +70,86 @@ static inline void event_publish(struct recorder_slot *slot, uint64_t *start, un
 	publish(slot->head, slot->own.position);
 }
 
-void recorder_enter(uint32_t tag_word, const uint64_t *args)
+__attribute__((noinline)) static void wait_at_entry(struct recorder_shared *shared, union recorder_tag tag,
+						    const uint64_t *args)
+{
+	const struct arch_entry_state *state = (const void *)((const struct arch_kept_regs *)args - 1);
+	if (tag.waits == WAIT_IF_WATCHED && !range_contains(shared->watched, state->return_address))
+		return;
+	struct recorder_slot *slot = slot_acquire(shared, args);
+	if (!slot)
+		return;
+	slot->ask.question = QUESTION_ENTRY;
+	slot->ask.probe = tag.probe;
+	for (uint32_t i = 0; i < tag.arg_count; i++)
+		slot->ask.args[i] = i < sizeof state->args / sizeof *args ? args[i] : state->stack_arg;
+	slot->ask.sp = (remote_addr)&state->stack_arg;
+	slot->ask.state = (remote_addr)state;
+	slot->ask.kept = state->kept;
+	if (!slot_ask(shared, slot))
+		count_loss(shared);
+	slot_release(slot);
+}
+
+void recorder_enter(uint64_t tag_word, const uint64_t *args)
 {
 	union recorder_tag tag = { tag_word };
 	if ((tag.needed_arg && !args[tag.needed_arg - 1]) ||
 	    unlikely(tag.only_arg0 && (uint32_t)args[0] != tag.only_arg0))
 		return;
 	struct recorder_shared *shared = recorder_if_on();
-	struct recorder_slot *slot = shared ? slot_acquire(shared, args) : NULL;
+	if (unlikely(!shared))
+		return;
+	if (unlikely(tag.waits | tag.sampled)) {
+		if (tag.waits)
+			wait_at_entry(shared, tag, args);
+		if (!tag.reports_entry ||
+		    (tag.sampled && !sampling_forget(&shared->sampling, args[tag.needed_arg - 1])))
+			return;
+	}
+	struct recorder_slot *slot = slot_acquire(shared, args);
 	if (unlikely(!slot))
 		return;
-	if (unlikely(tag.synchronous)) {
-		slot->ask.question = QUESTION_PROBE;
-		slot->ask.probe = tag.probe;
-		for (uint32_t i = 0; i < tag.arg_count; i++)
-			slot->ask.args[i] = args[i];
-		if (!slot_ask(shared, slot))
-			count_loss(shared);
-	} else {
-		union recorder_event event = { .probe = tag.probe };
-		uint64_t *start = event_start(slot);
-		const uint64_t *end = event_fill(shared, start, &event, tag, args);
-		event_publish(slot, start, event, end);
-	}
+	union recorder_event event = { .probe = tag.probe };
+	uint64_t *start = event_start(slot);
+	const uint64_t *end = event_fill(shared, start, &event, tag, args);
+	event_publish(slot, start, event, end);
 	slot_release(slot);
+}
+
+/** A return as the slow paths need it. */
+struct returning {
+	union recorder_tag tag;
+	const struct arch_return_state *state;
+	remote_addr caller_sp;
+};
+
+__attribute__((noinline)) static bool ask_at_return(struct recorder_shared *shared, struct recorder_slot *slot,
+						    enum recorder_question question,
+						    const struct returning *call)
+{
+	slot->ask.question = question;
+	slot->ask.probe = call->tag.probe;
+	for (uint32_t i = 0; i < call->tag.arg_count; i++)
+		slot->ask.args[i] = call->state->call.args[i];
+	slot->ask.result = call->state->result;
+	slot->ask.sp = call->caller_sp;
+	slot->ask.state = (remote_addr)call->state;
+	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
+	slot->ask.kept = call->state->kept;
+	if (slot_ask(shared, slot))
+		return true;
+	count_loss(shared);
+	return false;
 }
 
 /** Has memspy walk the stack from outside. Returns the number of locations, or -1 if there is no event. */
 __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *shared,
-						       struct recorder_slot *slot,
-						       const struct arch_return_state *state,
-						       remote_addr caller_sp, uint32_t *locations)
+						       struct recorder_slot *slot, const struct returning *call,
+						       uint32_t *locations)
 {
-	slot->ask.question = QUESTION_STACK;
-	slot->ask.sp = caller_sp;
-	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
-	slot->ask.kept = state->kept;
-	if (!slot_ask(shared, slot)) {
-		count_loss(shared);
+	if (!ask_at_return(shared, slot, QUESTION_STACK, call))
 		return -1;
-	}
 	const struct recorder_answer *answer = &slot->answer;
 	slot->own.depth = 0;
 	if (answer->own_stack.end)
@@ -119,13 +159,36 @@ __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *s
 	return answer->nested ? -1 : (int)answer->count;
 }
 
-void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
+static inline uint64_t size_of(const struct returning *call)
 {
-	union recorder_tag tag = { tag_word };
+	const uint64_t *args = call->state->call.args;
+	return args[call->tag.size_arg - 1] * (call->tag.count_arg ? args[call->tag.count_arg - 1] : 1);
+}
+
+static bool trips(struct recorder_shared *shared, const struct returning *call)
+{
+	if (call->tag.inner && shared->trips_if_inner)
+		return true;
+	if (!call->tag.size_arg)
+		return false;
+	uint64_t size_bytes = size_of(call);
+	return size_bytes >= shared->trip_bytes ||
+	       (!call->tag.inner && (shared->allowance_bytes -= (int64_t)arch_sampled_bytes(size_bytes)) <= 0);
+}
+
+void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
+{
+	const union recorder_tag tag = { tag_word };
+	const struct returning call = { tag, state, caller_sp };
 	struct recorder_shared *shared = recorder_if_on();
-	struct recorder_slot *slot = shared ? slot_acquire(shared, state) : NULL;
+	if (unlikely(!shared ||
+		     (tag.sampled && !sampling_decide(&shared->sampling, &state->call, size_of(&call)))))
+		return;
+	struct recorder_slot *slot = slot_acquire(shared, state);
 	if (unlikely(!slot))
 		return;
+	if (unlikely(tag.waits_at_return) && (!tag.needed_arg || state->call.args[tag.needed_arg - 1]))
+		ask_at_return(shared, slot, QUESTION_RETURN, &call);
 	uint32_t epoch = peek(shared->epoch);
 	if (unlikely(slot->own.epoch != epoch)) {
 		slot->own.epoch = epoch;
@@ -140,7 +203,7 @@ void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, re
 		*word++ = (uint32_t)state->result ? 0 : word_at(state->call.args[tag.pointee_arg - 1]);
 
 	uint32_t *locations = (uint32_t *)word;
-	struct walk walk = { .sp = caller_sp, .fp_at = (remote_addr)&state->kept.fp };
+	struct walk walk = { .sp = caller_sp, .fp_at = (remote_addr)&state->kept.fp, .inner = tag.inner };
 	enum walk_end end =
 		walk_begin(&walk, shared, slot) ? walk_outward(&walk, shared, slot, locations) : WALK_ASK;
 	int fresh = -1;
@@ -149,11 +212,16 @@ void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, re
 		event.kept = (uint16_t)walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
-		fresh = stack_from_memspy(shared, slot, state, caller_sp, locations);
+		fresh = stack_from_memspy(shared, slot, &call, locations);
 	}
 	if (likely(fresh >= 0)) {
 		event.fresh = (uint16_t)fresh;
+		if (unlikely(tag.sampled) && word[-1])
+			sampling_remember(&shared->sampling, word[-1]);
 		event_publish(slot, start, event, word + (fresh + 1) / 2);
+		if (unlikely(shared->has_tripwire) &&
+		    (trips(shared, &call) || (end == WALK_ASK && slot->answer.trips)))
+			ask_at_return(shared, slot, QUESTION_TRIPWIRE, &call);
 	}
 	slot_release(slot);
 }

@@ -39,7 +39,15 @@ bool slot_make_room(struct recorder_shared *shared, struct recorder_slot *slot);
 /** Puts `slot->ask` to memspy. */
 bool slot_ask(struct recorder_shared *shared, struct recorder_slot *slot);
 
-void recorder_enter(uint32_t tag_word, const uint64_t *args);
-void recorder_leave(uint32_t tag_word, const struct arch_return_state *state, remote_addr caller_sp);
+/** Starts the countdown of @frame afresh, which its stub has found run out. Returns whether the block is a
+ * sample. */
+bool sampling_decide(struct recorder_sampling *sampling, const struct arch_call_frame *frame,
+		     uint64_t size_bytes);
+void sampling_remember(struct recorder_sampling *sampling, remote_addr block);
+/** Returns whether @block may have been a sample. */
+bool sampling_forget(struct recorder_sampling *sampling, remote_addr block);
+
+void recorder_enter(uint64_t tag_word, const uint64_t *args);
+void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp);
 
 #pragma GCC visibility pop

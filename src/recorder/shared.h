@@ -38,21 +38,36 @@ enum { RECORDER_MAX_PROBES = 1 << 12 };
 
 /** What a stub tells the recorder about its probe. */
 union recorder_tag {
-	uint32_t word;
+	uint64_t word;
 	struct {
-		uint32_t probe : 12;
-		uint32_t only_arg0 : 10; /* if not 0, other calls are not reported */
-		uint32_t arg_count : 3;
-		uint32_t needed_arg : 3;  /* 1 + the argument that must not be 0 for the entry to be reported */
-		uint32_t pointee_arg : 3; /* 1 + the argument to read through when the function returns int 0 */
-		uint32_t synchronous : 1; /* the thread waits at the entry until memspy has looked */
+		uint64_t probe : 12;
+		uint64_t only_arg0 : 10; /* if not 0, other calls are not reported */
+		uint64_t arg_count : 3;
+		uint64_t needed_arg : 3;  /* 1 + the argument that must not be 0 for the entry to be reported */
+		uint64_t pointee_arg : 3; /* 1 + the argument to read through when the function returns int 0 */
+		uint64_t size_arg : 3;    /* 1 + the arguments whose product is the size of a new block */
+		uint64_t count_arg : 3;
+		uint64_t reports_entry : 1;
+		uint64_t waits : 2; /* enum recorder_wait, at the entry */
+		uint64_t waits_at_return : 1;
+		uint64_t inner : 1; /* its return is reported even inside another probed call */
+		uint64_t sampled : 1;
 	};
 };
+
+enum recorder_wait { WAIT_NEVER, WAIT_ALWAYS, WAIT_IF_WATCHED };
 
 /* Unwind rules */
 
 /** Stand-ins for the outermost frame of a stack that is not whole. Real locations follow them. */
-enum { LOCATION_NONE, LOCATION_TOO_DEEP, LOCATION_UNWINDING_FAILED, LOCATION_FIRST, LOCATION_LIMIT = 1 << 24 };
+enum {
+	LOCATION_NONE,
+	LOCATION_TOO_DEEP,
+	LOCATION_UNWINDING_FAILED,
+	LOCATION_RECLAIMED,
+	LOCATION_FIRST,
+	LOCATION_LIMIT = 1 << 24
+};
 
 enum rule_kind {
 	RULE_FROM_SP,   /* CFA = sp + offset */
@@ -62,6 +77,7 @@ enum rule_kind {
 	RULE_OUTERMOST,
 	RULE_STUB,          /* inside another probed call */
 	RULE_THROWING_STUB, /* inside an operator new, which may have called a new_handler */
+	RULE_CALLBACK,      /* inside a function that an allocator calls, whose own calls count */
 	RULE_ASK,           /* only memspy can get past this frame */
 };
 
@@ -70,10 +86,10 @@ union recorder_rule {
 	struct {
 		uint64_t location : 24;
 		uint64_t fp_words : 8; /* the caller's fp is saved this far below the CFA; 0 if it is not */
-		uint64_t kind : 3;
+		uint64_t kind : 4;
 		uint64_t plumbing : 1; /* no stack starts with this frame: it is the allocator's or an
 					  operator's */
-		uint64_t offset : 28;
+		uint64_t offset : 27;
 	};
 };
 
@@ -120,7 +136,12 @@ enum { RECORDER_MAX_EVENT_BYTES = (4 + ARCH_MAX_ARGS + RECORDER_STACK_CAPACITY /
 
 /* Slots */
 
-enum recorder_question { QUESTION_STACK, QUESTION_PROBE };
+enum recorder_question {
+	QUESTION_STACK,
+	QUESTION_ENTRY,
+	QUESTION_RETURN,   /* before its event is published */
+	QUESTION_TRIPWIRE, /* after that */
+};
 
 struct recorder_ask {
 	uint32_t question;
@@ -128,12 +149,15 @@ struct recorder_ask {
 	uint64_t args[ARCH_MAX_ARGS];
 	remote_addr sp; /* of the caller; its return address is just below */
 	remote_addr thread_pointer;
+	remote_addr state; /* a struct arch_entry_state or arch_return_state */
+	uint64_t result;
 	struct arch_kept_regs kept;
 };
 
 struct recorder_answer {
 	struct remote_range own_stack; /* readable for as long as the thread lives; empty if not known */
 	uint32_t nested;
+	uint32_t trips; /* the stack has a frame that memspy is looking out for */
 	uint32_t count;
 	uint32_t locations[RECORDER_STACK_CAPACITY];
 };
@@ -187,6 +211,22 @@ struct recorder_slot {
 	RECORDER_LINE uint8_t ring[];
 };
 
+/* Sampling */
+
+enum { SAMPLE_INTERVALS = 4096, SAMPLE_WAYS = 8, SAMPLE_BUCKET_SHIFT = 3, FILTER_OVERFLOWED = 0x80 };
+
+struct recorder_sampling {
+	struct recorder_countdown {
+		_Alignas(64) _Atomic int64_t bytes; /* 0 until its first use */
+	} countdowns[1 << ARCH_COUNTDOWN_BITS];
+	/* How many sampled live blocks have each index, and which they are. One that does not fit marks its
+	 * index. */
+	_Atomic uint8_t filter[1 << ARCH_FILTER_BITS];
+	_Atomic uint64_t blocks[1 << (ARCH_FILTER_BITS - SAMPLE_BUCKET_SHIFT)][SAMPLE_WAYS];
+	_Atomic uint64_t random;
+	uint64_t intervals[SAMPLE_INTERVALS]; /* the quantiles of an exponential distribution */
+};
+
 /* The whole */
 
 enum { KEY_FREE = 0, KEY_RETIRED = 2 };
@@ -208,6 +248,11 @@ struct recorder_shared {
 	_Atomic uint32_t keyed_by_tid;
 	uint32_t stamps_with_threads;
 	uint32_t spins;
+	struct remote_range watched; /* the callers for which WAIT_IF_WATCHED waits */
+	/* With @has_tripwire, a return waits if it is inner, is this large, or uses up the allowance. */
+	uint32_t has_tripwire;
+	uint32_t trips_if_inner;
+	uint64_t trip_bytes;
 
 	RECORDER_LINE _Atomic uint32_t doorbell; /* futex */
 	_Atomic uint32_t sleeping;
@@ -220,6 +265,7 @@ struct recorder_shared {
 	_Atomic uint64_t lost_events;
 
 	RECORDER_LINE _Atomic uint64_t counter;
+	RECORDER_LINE _Atomic int64_t allowance_bytes;
 
 	RECORDER_LINE _Atomic uint64_t asking[RECORDER_MAX_SLOTS / 64];
 	struct recorder_seat {
@@ -228,5 +274,6 @@ struct recorder_shared {
 	} seats[RECORDER_MAX_SLOTS];
 	_Atomic uint16_t hints[1 << RECORDER_HINT_BITS];
 	_Atomic uint64_t stack_pages[1 << RECORDER_STACK_PAGE_BITS];
+	struct recorder_sampling sampling;
 	struct recorder_rule_entry rules[2 << RECORDER_MAX_RULE_BITS];
 };

@@ -21,6 +21,7 @@ struct walk {
 	uint32_t fresh_anchors;
 	bool own_stack;
 	bool memorable;
+	bool inner; /* it goes on through other probed calls, and keeps the allocator's frames */
 };
 
 static inline uint64_t word_at(remote_addr address)
@@ -187,13 +188,17 @@ static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shar
 		if (unlikely(rule.kind >= RULE_STUB)) {
 			bool nested =
 				rule.kind == RULE_STUB || (rule.kind == RULE_THROWING_STUB && !walk->fresh);
-			return nested ? WALK_NESTED : WALK_ASK;
+			if (!walk->inner || rule.kind == RULE_ASK)
+				return nested ? WALK_NESTED : WALK_ASK;
+			// A later walk that joined this stack would not notice that it is nested.
+			walk->memorable = false;
+			rule.kind = RULE_FROM_SP;
 		}
 		if (unlikely(walk->fresh == RECORDER_MAX_FRAMES))
 			return walk_give_up(walk, locations, LOCATION_TOO_DEEP);
 		slot->fresh_frames[walk->fresh] = (struct recorder_frame){ walk->sp, pc };
 		locations[walk->fresh] = rule.location;
-		walk->fresh += likely(walk->fresh) || !rule.plumbing;
+		walk->fresh += likely(walk->fresh) || !rule.plumbing || walk->inner;
 
 		remote_addr cfa = walk->sp + rule.offset;
 		if (rule.kind != RULE_FROM_SP) {

@@ -2,50 +2,98 @@
 
 #include <string.h>
 
-#define COUNTER_MEASURE(name, counter)                                                                         \
-	static int64_t name(const struct snapshot_site *site)                                                  \
-	{                                                                                                      \
-		return (int64_t)MIN(site->counters[counter], INT64_MAX);                                       \
-	}
-
-COUNTER_MEASURE(live_bytes, SITE_LIVE_BYTES)
-COUNTER_MEASURE(total_bytes, SITE_BYTES)
-COUNTER_MEASURE(calls, SITE_CALLS)
-COUNTER_MEASURE(largest, SITE_LARGEST)
-COUNTER_MEASURE(peak_bytes, SITE_PEAK_BYTES)
-COUNTER_MEASURE(temporaries, SITE_TEMPORARY)
-
-static int64_t growth(const struct snapshot_site *site)
-{
-	return (int64_t)(site->counters[SITE_LIVE_BYTES] - site->first_live_bytes);
-}
+enum { MAX_INSERTED = 500 };
 
 const struct ranking rankings[] = {
-	{ "live", "live bytes", live_bytes },
-	{ "total", "bytes allocated in all", total_bytes },
-	{ "calls", "number of allocations", calls },
-	{ "largest", "largest block", largest },
-	{ "peak", "their own peak", peak_bytes },
-	{ "temporary", "number of temporaries", temporaries },
-	{ "growth", "growth since the first snapshot", growth },
-	{ "pinned", "pinned bytes", NULL },
-	{ "lost", "unreachable bytes", NULL },
+	{ "live", "live bytes", "live_bytes", SITE_LIVE_BYTES, false, false },
+	{ "total", "bytes allocated in all", "bytes", SITE_BYTES, false, false },
+	{ "calls", "number of allocations", "calls", SITE_CALLS, true, false },
+	{ "largest", "largest block", "largest", SITE_LARGEST, false, false },
+	{ "peak", "peak bytes", "peak_bytes", SITE_PEAK_BYTES, false, false },
+	{ "temporary", "number of temporaries", "temporary", SITE_TEMPORARY, true, false },
+	{ "growth", "growth since the first snapshot", "live_bytes", SITE_LIVE_BYTES, false, true },
+	{ "resident", "resident bytes", "resident_bytes", SITE_RESIDENT_BYTES, false, false },
+	{ "pinned", "pinned bytes", "pinned_bytes", SITE_PINNED_BYTES, false, false },
+	{ "lost", "unreachable bytes", "lost_bytes", SITE_LOST_BYTES, false, false },
 	{ 0 },
 };
 
-const struct report_format report_formats[] = {
-	{ "text", report_text, report_text_list },
-	{ "json", report_json, report_json_list },
-	{ 0 },
-};
+struct word ranking_word(const struct ranking *ranking, int64_t value)
+{
+	return ranking->is_growth ? word_signed_bytes(value)
+				  : (ranking->is_count ? word_count : word_bytes)((uint64_t)value);
+}
+
+/** NULL, or why a snapshot with @facts has not measured @counter. */
+static const char *why_unmeasured(const json_t *facts, enum site_counter counter)
+{
+	bool is_verdict = counter >= SITE_LOST_BLOCKS && counter <= SITE_INDIRECT_BYTES;
+	if (facts_number(facts, "capture.sample_bytes") &&
+	    (is_verdict || counter == SITE_TEMPORARY || counter == SITE_PINNED_BYTES))
+		return "that needs every block, and this was recorded with --sample";
+	if (is_verdict && !facts_get(facts, "leaks.lost_bytes"))
+		return "no scan for leaks was made for this snapshot; record with --leaks";
+	if ((counter == SITE_RESIDENT_BYTES || counter == SITE_PINNED_BYTES) &&
+	    !facts_get(facts, "site_details"))
+		return "the process's pages were not read for this snapshot";
+	if (counter == SITE_PINNED_BYTES && !facts_get(facts, "rss.parts.free_pinned"))
+		return "memspy cannot tell what is free in this allocator's pages";
+	return NULL;
+}
+
+bool report_measures(const json_t *facts, enum site_counter counter)
+{
+	if (facts_get(facts, "old"))
+		return !why_unmeasured(facts_get(facts, "old"), counter) &&
+		       !why_unmeasured(facts_get(facts, "new"), counter);
+	return !why_unmeasured(facts, counter);
+}
+
+bool report_can_rank(const json_t *facts, const struct report_options *options, GError **error)
+{
+	const char *why = why_unmeasured(facts, options->ranking->counter);
+	if (why)
+		return fail(error, ERROR_FAILED, "cannot rank by %s: %s", options->ranking->description, why);
+	const char *name = NULL;
+	json_t *heap = NULL;
+	g_autoptr(GString) names = g_string_new(NULL);
+	json_object_foreach (facts_get(facts, "heaps"), name, heap) {
+		if (!options->heap || g_ascii_strcasecmp(name, options->heap) == 0)
+			return true;
+		g_string_append_printf(names, "%s%s", names->len ? ", " : "; it has ", name);
+	}
+	return !options->heap ||
+	       fail(error, ERROR_USAGE, "--heap: the recording has no heap '%s'%s", options->heap, names->str);
+}
+
+const char *report_doubt(const json_t *facts)
+{
+	if (!facts_get(facts, "heaps") || facts_number(facts, "capture.unmeasured_programs") ||
+	    json_is_true(facts_get(facts, "capture.lacks_allocator")))
+		return "no allocator was found in a program";
+	if (facts_number(facts, "capture.lost_events"))
+		return "events were lost";
+	return facts_get(facts, "capture.failure") ? "memspy failed before the end" : NULL;
+}
+
+bool report_is_closing(const json_t *facts)
+{
+	static const char *const reasons[] = { "exit", "detach", "stop", NULL };
+	return facts_text(facts, "reason") && g_strv_contains(reasons, facts_text(facts, "reason"));
+}
+
+double report_overhead_percent(uint64_t added_ms, uint64_t cpu_ms, uint64_t elapsed_ms)
+{
+	double busy_ms = (double)MAX(MAX(cpu_ms, elapsed_ms), 1);
+	return 100 * (double)added_ms / MAX(busy_ms - (double)added_ms, busy_ms / 1000);
+}
 
 static bool contains(const char *text, const char *part)
 {
 	return text && strcasestr(text, part);
 }
 
-/** For each node, whether a frame from there to the root has @filter in its function, file or module. */
-static bool *match_nodes(const struct snapshot *snap, const char *filter)
+bool *report_match_nodes(const struct snapshot *snap, const char *filter)
 {
 	g_autofree bool *locations = g_new0(bool, snap->locations->len);
 	for (guint id = 0; id < snap->locations->len; id++) {
@@ -84,20 +132,48 @@ static int compare_ranked(const void *left, const void *right)
 	return a->index < b->index ? -1 : 1;
 }
 
+/** Moves the first @top of each heap to the front, in order, for much less than a whole sort. */
+static void move_leaders_first(struct ranked *ranked, guint count, size_t top)
+{
+	guint kept = 0, counts[HEAP_KINDS] = { 0 }, ends[HEAP_KINDS] = { 0 };
+	for (guint i = 0; i < count; i++) {
+		struct ranked next = ranked[i];
+		bool is_full = counts[next.heap] == top;
+		if (is_full && compare_ranked(&next, &ranked[ends[next.heap] - 1]) > 0)
+			continue;
+		guint at = is_full ? ends[next.heap] - 1 : kept++;
+		ranked[i] = ranked[at];
+		for (; at > 0 && compare_ranked(&next, &ranked[at - 1]) < 0; at--)
+			ranked[at] = ranked[at - 1];
+		ranked[at] = next;
+		counts[next.heap] += !is_full;
+		for (size_t kind = next.heap; !is_full && kind < HEAP_KINDS; kind++)
+			ends[kind]++;
+	}
+}
+
 GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
 {
-	g_autofree bool *matches = options->filter ? match_nodes(snap, options->filter) : NULL;
+	g_autofree bool *matches = options->filter ? report_match_nodes(snap, options->filter) : NULL;
 	g_autofree struct ranked *ranked = g_new(struct ranked, snap->sites->len + 1);
+	struct ranking ranking = *options->ranking;
+	ranking.is_growth &= !snap->older;
+	bool wanted[HEAP_KINDS] = { false };
+	for (size_t kind = 0; kind < HEAP_KINDS && snap->heap_names[kind]; kind++)
+		wanted[kind] = !options->heap || g_ascii_strcasecmp(options->heap, snap->heap_names[kind]) == 0;
 	guint count = 0;
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
-		if (!matches || matches[site->node])
-			ranked[count++] = (struct ranked){ options->ranking->measure(site),
+		if (wanted[site->heap] && (!matches || matches[site->node]))
+			ranked[count++] = (struct ranked){ ranking_measure(&ranking, site),
 							   site->counters[SITE_BYTES], i, site->heap };
 	}
-	qsort(ranked, count, sizeof *ranked, compare_ranked);
+	if (options->top && options->top <= MAX_INSERTED && !snap->older)
+		move_leaders_first(ranked, count, options->top);
+	else
+		qsort(ranked, count, sizeof *ranked, compare_ranked);
 	GPtrArray *sites = g_ptr_array_sized_new(count);
 	for (guint i = 0; i < count; i++)
-		g_ptr_array_add(sites, SNAPSHOT_ROW(snap, sites, snapshot_site, ranked[i].index));
+		sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, ranked[i].index);
 	return sites;
 }

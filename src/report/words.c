@@ -133,3 +133,53 @@ void append_frame_name(GString *out, const struct snapshot_frame *frame, size_t 
 	}
 	g_string_append_printf(out, "%#" PRIx64, frame->offset);
 }
+
+struct word word_short_bytes(uint64_t size_bytes)
+{
+	struct word word = word_bytes(size_bytes);
+	char *blank = strchr(word.text, ' '), unit = blank[1];
+	if (blank - word.text > 2 && blank[-2] == '.' && (blank[-1] == '0' || blank - word.text > 4))
+		blank -= 2;
+	blank[0] = unit;
+	blank[1] = '\0';
+	return word;
+}
+
+struct word word_id(uint64_t id)
+{
+	struct word word;
+	snprintf(word.text, sizeof word.text, "%" PRIu64, id);
+	return word;
+}
+
+struct word word_signed_count(int64_t count)
+{
+	struct word word;
+	snprintf(word.text, sizeof word.text, "%c%.30s", count < 0 ? '-' : '+',
+		 word_count(count < 0 ? -(uint64_t)count : (uint64_t)count).text);
+	return word;
+}
+
+char *escaped(const char *text)
+{
+	GString *out = g_string_new(NULL);
+	append_escaped(out, text);
+	return g_string_free(out, FALSE);
+}
+
+void append_wrapped(GString *out, const char *first, const char *rest, const char *text, size_t width)
+{
+	g_autofree char *printable = escaped(text);
+	for (const char *at = printable, *start = first; *at; start = rest) {
+		size_t room = width - MIN(strlen(start), width - 1), length = strlen(at);
+		// A number stays with its unit.
+		if (length > room) {
+			for (length = room;
+			     length > 0 && (at[length] != ' ' || g_ascii_isdigit(at[length - 1]));)
+				length--;
+			length = length ? length : strcspn(at, " ");
+		}
+		g_string_append_printf(out, "%s%.*s\n", start, (int)length, at);
+		at += length + strspn(at + length, " ");
+	}
+}

@@ -9,13 +9,25 @@ struct drafter {
 	GByteArray *has_location; /* by id */
 	uint32_t node_count;
 	GString *timeline;
+	GString *reclaim;
+	GArray *changed;    /* the ids of sites, in the order in which they first changed */
+	GArray *is_changed; /* a byte for each id */
+	GArray *threads;    /* struct thread_view, as last written */
+	uint64_t event_count;
 };
 
 struct drafter *drafter_new(const struct catalog *catalog)
 {
 	struct drafter *drafter = g_new(struct drafter, 1);
-	*drafter =
-		(struct drafter){ catalog, (GByteArray *)g_array_new(FALSE, TRUE, 1), 1, g_string_new(NULL) };
+	*drafter = (struct drafter){ catalog,
+				     (GByteArray *)g_array_new(FALSE, TRUE, 1),
+				     1,
+				     g_string_new(NULL),
+				     g_string_new(NULL),
+				     g_array_new(FALSE, FALSE, sizeof(uint32_t)),
+				     g_array_new(FALSE, TRUE, 1),
+				     g_array_new(FALSE, TRUE, sizeof(struct thread_view)),
+				     0 };
 	return drafter;
 }
 
@@ -25,6 +37,10 @@ void drafter_free(struct drafter *drafter)
 		return;
 	g_byte_array_unref(drafter->has_location);
 	g_string_free(drafter->timeline, TRUE);
+	g_string_free(drafter->reclaim, TRUE);
+	g_array_unref(drafter->changed);
+	g_array_unref(drafter->is_changed);
+	g_array_unref(drafter->threads);
 	g_free(drafter);
 }
 
@@ -32,6 +48,33 @@ void drafter_add_sample(struct drafter *drafter, const struct sample *sample)
 {
 	for (size_t i = 0; i < SAMPLE_FIELDS; i++)
 		put_number(drafter->timeline, sample->fields[i]);
+}
+
+void drafters_note_changes(struct heap *heap, struct drafter *const *drafters, size_t count)
+{
+	size_t site_count = 0;
+	const uint32_t *ids = heap_take_changed_sites(heap, &site_count);
+	for (struct drafter *const *drafter = drafters; drafter < drafters + count; drafter++) {
+		char *is_changed = g_array_set_size((*drafter)->is_changed, heap_site_count(heap) + 1)->data;
+		guint length = (*drafter)->changed->len;
+		uint32_t *changed =
+			(uint32_t *)g_array_set_size((*drafter)->changed, length + (guint)site_count)->data;
+		for (size_t i = 0; i < site_count; i++) {
+			changed[length] = ids[i];
+			length += !is_changed[ids[i]];
+			is_changed[ids[i]] = true;
+		}
+		g_array_set_size((*drafter)->changed, length);
+	}
+}
+
+void drafter_note_reclaim(struct drafter *drafter, const GArray *kept)
+{
+	put_number(drafter->reclaim, kept->len);
+	for (guint i = 0, before = 0; i < kept->len; before = g_array_index(kept, uint32_t, i++))
+		put_number(drafter->reclaim, g_array_index(kept, uint32_t, i) - before - 1);
+	drafter->node_count = 1;
+	drafter->event_count = 0;
 }
 
 static struct draft *draft_new(struct drafter *drafter, const json_t *facts)
@@ -51,7 +94,8 @@ void draft_free(struct draft *draft)
 	if (!draft)
 		return;
 	g_array_unref(draft->locations);
-	g_string_free(draft->sections, TRUE);
+	if (draft->sections)
+		g_string_free(draft->sections, TRUE);
 	g_free(draft);
 }
 
@@ -96,14 +140,46 @@ static void put_site(GString *out, uint32_t index, const struct site_view *site)
 	finish_row(out, at);
 }
 
-static void put_threads(GString *out, struct heap *heap)
+static void put_events(GString *out, struct drafter *drafter, const struct extents *extents)
 {
+	uint64_t first =
+		extents->event_count - MIN(extents->event_count - drafter->event_count, EXTENT_LOG_SIZE);
+	for (uint64_t number = first; number < extents->event_count; number++) {
+		const struct extent_event *event = extents_event(extents, number);
+		put_number(out, event->ms);
+		put_number(out, event->tid);
+		put_text(out, event->allocator);
+		const uint64_t numbers[] = { (uint64_t)(event->arena - ARENA_MMAPPED),
+					     event->operation,
+					     event->from_hook,
+					     event->ok,
+					     event->address,
+					     event->size_bytes,
+					     event->alignment,
+					     (uint64_t)MAX(event->resident_bytes, -1) + 1,
+					     event->purpose,
+					     event->cause,
+					     event->flags };
+		for (size_t i = 0; i < G_N_ELEMENTS(numbers); i++)
+			put_number(out, numbers[i]);
+		put_text(out, event->call);
+		put_number(out, event->node);
+	}
+	drafter->event_count = extents->event_count;
+}
+
+static void put_threads(GString *out, struct drafter *drafter, struct heap *heap)
+{
+	g_array_set_size(drafter->threads, heap_thread_count(heap));
 	for (uint32_t index = 0; index < heap_thread_count(heap); index++) {
-		struct thread_view *thread = heap_take_changed_thread(heap, index);
-		if (!thread)
+		struct thread_view *thread = heap_thread(heap, index),
+				   *written = &g_array_index(drafter->threads, struct thread_view, index);
+		if (thread->tid == written->tid && thread->ended == written->ended &&
+		    memcmp(thread->counters, written->counters, sizeof thread->counters) == 0)
 			continue;
 		if (!thread->ended)
 			proc_thread_name((pid_t)thread->tid, thread->name);
+		*written = *thread;
 		put_number(out, index);
 		put_number(out, thread->tid);
 		put_number(out, thread->ended);
@@ -123,6 +199,7 @@ struct draft *drafter_take(struct drafter *drafter, struct heap *heap, const jso
 {
 	struct draft *draft = draft_new(drafter, facts);
 	g_autoptr(GString) body = g_string_new(NULL);
+	move_to_section(draft, SECTION_RECLAIM, drafter->reclaim);
 	const struct stack_tree *stacks = heap_stacks(heap);
 	while (drafter->node_count < stacks->count) {
 		const struct stack_node *node = stack_tree_node(stacks, drafter->node_count);
@@ -130,51 +207,32 @@ struct draft *drafter_take(struct drafter *drafter, struct heap *heap, const jso
 	}
 	move_to_section(draft, SECTION_NODES, body);
 
-	size_t count = 0;
-	const uint32_t *ids = heap_take_changed_sites(heap, &count);
-	for (size_t i = 0; i < count; i++) {
-		struct site_view site = heap_site(heap, ids[i]);
-		put_site(body, ids[i] - 1, &site);
+	for (guint i = 0; i < drafter->changed->len; i++) {
+		uint32_t id = g_array_index(drafter->changed, uint32_t, i);
+		struct site_view site = heap_site(heap, id);
+		put_site(body, id - 1, &site);
+		drafter->is_changed->data[id] = false;
 	}
+	g_array_set_size(drafter->changed, 0);
 	move_to_section(draft, SECTION_SITES, body);
 
-	put_threads(body, heap);
+	put_events(body, drafter, heap_extents(heap));
+	move_to_section(draft, SECTION_EVENTS, body);
+	put_threads(body, drafter, heap);
 	move_to_section(draft, SECTION_THREADS, body);
 	move_to_section(draft, SECTION_TIMELINE, drafter->timeline);
 	return draft;
 }
 
-/** Keeps @top sorted, highest first. */
-static void find_top_sites(const struct heap *heap, enum site_counter counter, size_t count, GArray *top)
-{
-	uint64_t threshold = 0;
-	for (uint32_t id = 1; id <= heap_site_count(heap); id++) {
-		struct site_view site = heap_site(heap, id);
-		if (site.heap != HEAP_MALLOC || site.counters[counter] <= threshold)
-			continue;
-		guint at = top->len;
-		while (at > 0 &&
-		       g_array_index(top, struct site_view, at - 1).counters[counter] < site.counters[counter])
-			at--;
-		g_array_insert_val(top, at, site);
-		if (top->len >= count) {
-			g_array_set_size(top, (guint)count);
-			threshold = g_array_index(top, struct site_view, count - 1).counters[counter];
-		}
-	}
-}
-
-struct draft *draft_excerpt(const struct catalog *catalog, const struct heap *heap, const json_t *facts,
-			    enum site_counter counter, size_t count)
+static struct draft *draft_views(const struct catalog *catalog, const struct heap *heap, const json_t *facts,
+				 struct site_view *views, size_t count)
 {
 	struct drafter *drafter = drafter_new(catalog);
 	struct draft *draft = draft_new(drafter, facts);
-	g_autoptr(GArray) top = g_array_new(FALSE, FALSE, sizeof(struct site_view));
-	find_top_sites(heap, counter, count, top);
 	g_autoptr(GString) nodes = g_string_new(NULL);
 	g_autoptr(GString) sites = g_string_new(NULL);
-	for (guint i = 0; i < top->len; i++) {
-		struct site_view *site = &g_array_index(top, struct site_view, i);
+	for (guint i = 0; i < count; i++) {
+		struct site_view *site = &views[i];
 		uint32_t locations[RECORDER_STACK_CAPACITY];
 		size_t depth = 0;
 		for (; site->node != STACK_ROOT;
@@ -190,19 +248,49 @@ struct draft *draft_excerpt(const struct catalog *catalog, const struct heap *he
 	return draft;
 }
 
+struct draft *draft_excerpt(const struct catalog *catalog, const struct heap *heap, const json_t *facts,
+			    const GArray *ids)
+{
+	g_autofree struct site_view *views = g_new(struct site_view, ids->len + 1);
+	json_auto_t *renumbered = json_deep_copy(facts);
+	json_t *paths = json_object();
+	for (guint i = 0; i < ids->len; i++) {
+		views[i] = heap_site(heap, g_array_index(ids, uint32_t, i));
+		g_autofree char *before =
+					g_strdup_printf("leaks.paths.%u", g_array_index(ids, uint32_t, i) - 1),
+				*after = g_strdup_printf("%u", i);
+		json_object_set_new(paths, after, json_copy(facts_get(facts, before)));
+		json_object_del(json_object_get(paths, after), "through");
+	}
+	json_object_set_new(facts_get(renumbered, "leaks"), "paths", paths);
+	json_object_del(renumbered, "site_details");
+	return draft_views(catalog, heap, renumbered, views, ids->len);
+}
+
+struct draft *draft_of_stack(const struct catalog *catalog, const struct heap *heap, const json_t *facts,
+			     uint32_t node)
+{
+	return draft_views(catalog, heap, facts, &(struct site_view){ .node = node }, 1);
+}
+
 json_t *draft_heap_facts(const struct heap *heap)
 {
 	json_t *heaps = json_object();
-	for (size_t kind = 0; kind < HEAP_KINDS; kind++) {
+	for (size_t kind = 0; kind < heap_kind_count(heap); kind++) {
 		const struct heap_totals *totals = heap_totals(heap, kind);
 		json_object_set_new(
-			heaps, heap_names[kind],
+			heaps, heap_name(heap, kind),
 			json_pack("{so so so so so so so so}", "calls", json_count(totals->calls), "bytes",
 				  json_count(totals->bytes), "largest", json_count(totals->largest),
 				  "live_blocks", json_count(totals->live_blocks), "live_bytes",
 				  json_count(totals->live_bytes), "peak_bytes", json_count(totals->peak_bytes),
 				  "peak_elapsed_ms", json_count(totals->peak_ms), "temporary",
 				  json_count(totals->temporary)));
+		if (kind >= HEAP_FIRST_POOL)
+			json_object_update_new(json_object_get(heaps, heap_name(heap, kind)),
+					       json_pack("{so so so}", "resets", json_count(totals->resets),
+							 "failed_calls", json_count(totals->failed_calls),
+							 "unseen_frees", json_count(totals->unseen_frees)));
 	}
 	return heaps;
 }

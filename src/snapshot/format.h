@@ -26,7 +26,9 @@ enum section {
 	SECTION_NODES,
 	SECTION_SITES,
 	SECTION_THREADS,
-	SECTION_TIMELINE
+	SECTION_TIMELINE,
+	SECTION_EVENTS,
+	SECTION_RECLAIM,
 };
 
 /** Writes @value at @at, which has room for MAX_VARINT_BYTES, and returns the end. */

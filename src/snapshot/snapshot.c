@@ -3,9 +3,7 @@
 
 #include "snapshot/format.h"
 
-const char *const heap_names[HEAP_KINDS] = { "malloc", "mmap" };
-
-enum { MAX_FRAMES_AT_LOCATION = 256 };
+enum { MAX_FRAMES_AT_LOCATION = 256, MAX_ARENA_HISTORY = 512, MAX_EVENT_DELAY = 256 };
 
 struct snapshot *snapshot_new(void)
 {
@@ -18,6 +16,9 @@ struct snapshot *snapshot_new(void)
 		.histograms = g_array_new(FALSE, TRUE, sizeof(uint64_t[SIZE_CLASSES])),
 		.threads = g_array_new(FALSE, TRUE, sizeof(struct thread_view)),
 		.timeline = g_array_new(FALSE, TRUE, sizeof(struct sample)),
+		.events = g_array_new(FALSE, TRUE, sizeof(struct extent_event)),
+		.arena_history = json_array(),
+		.heap_names = { "malloc", "mmap" },
 		.strings = g_string_chunk_new(1 << 16),
 	};
 	g_array_set_size(self->locations, LOCATION_FIRST);
@@ -31,8 +32,10 @@ void snapshot_free(struct snapshot *self)
 	if (!self)
 		return;
 	json_decref(self->facts);
-	GArray *tables[] = { self->frames,     self->locations, self->nodes,   self->sites,
-			     self->histograms, self->threads,   self->timeline };
+	json_decref(self->arena_history);
+	snapshot_free(self->older);
+	GArray *tables[] = { self->frames,     self->locations, self->nodes,    self->sites,
+			     self->histograms, self->threads,   self->timeline, self->events };
 	for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)
 		g_array_unref(tables[i]);
 	g_string_chunk_free(self->strings);
@@ -86,15 +89,43 @@ static const char *get_text(struct snapshot *self, struct cursor *in)
 	return text && *text ? g_string_chunk_insert_const(self->strings, text) : NULL;
 }
 
+static void remember_arenas(struct snapshot *self)
+{
+	static const char *const keys[] = { "allocator",       "index",      "name",       "resident_bytes",
+					    "committed_bytes", "live_bytes", "dirty_bytes" };
+	json_t *history = self->arena_history, *rows = json_array(), *arena = NULL;
+	size_t index = 0;
+	json_array_foreach (facts_get(self->facts, "arenas"), index, arena) {
+		json_t *row = json_object();
+		for (size_t i = 0; i < G_N_ELEMENTS(keys); i++)
+			if (facts_get(arena, keys[i]))
+				json_object_set(row, keys[i], facts_get(arena, keys[i]));
+		json_array_append_new(rows, row);
+	}
+	bool is_full = json_array_size(history) == MAX_ARENA_HISTORY;
+	for (size_t i = 1; is_full && i < json_array_size(history); i++)
+		json_array_remove(history, i);
+	json_array_append_new(history, json_pack("{so so}", "elapsed_ms",
+						 json_count(facts_number(self->facts, "rss.elapsed_ms")),
+						 "arenas", rows));
+}
+
 static void read_facts(struct snapshot *self, struct cursor *in)
 {
 	json_decref(self->facts);
 	self->facts = json_loadb((const char *)in->at, (size_t)(in->end - in->at), 0, NULL);
 	in->at = in->end;
 	in->bad = !json_is_object(self->facts);
-	for (size_t kind = 0; kind < HEAP_KINDS; kind++) {
+	remember_arenas(self);
+	for (size_t kind = HEAP_FIRST_POOL; kind < HEAP_KINDS; kind++) {
+		const char *name = json_string_value(
+			json_array_get(facts_get(self->facts, "pools"), kind - HEAP_FIRST_POOL));
+		if (name && self->heap_names[kind - 1])
+			self->heap_names[kind] = g_string_chunk_insert_const(self->strings, name);
+	}
+	for (size_t kind = 0; kind < HEAP_KINDS && self->heap_names[kind]; kind++) {
 		uint64_t peak_bytes = facts_number(
-			json_object_get(facts_get(self->facts, "heaps"), heap_names[kind]), "peak_bytes");
+			json_object_get(facts_get(self->facts, "heaps"), self->heap_names[kind]), "peak_bytes");
 		if (peak_bytes != self->peak_bytes[kind])
 			self->peaked_in[kind] = (uint32_t)self->applied;
 		self->peak_bytes[kind] = peak_bytes;
@@ -107,7 +138,7 @@ static void read_location(struct snapshot *self, struct cursor *in)
 	struct snapshot_frame frame = { .module = get_text(self, in) };
 	frame.offset = get_number(in);
 	struct snapshot_location location = { self->frames->len, get_below(in, MAX_FRAMES_AT_LOCATION) };
-	if (id < LOCATION_FIRST || location.frame_count == 0)
+	if (id < LOCATION_FIRST)
 		spoil(in);
 	for (uint32_t i = 0; !in->bad && i < location.frame_count; i++) {
 		frame.function = get_text(self, in);
@@ -130,9 +161,9 @@ static void read_node(struct snapshot *self, struct cursor *in)
 	node.parent = parent;
 	node.location = get_below(in, self->locations->len);
 	if (node.location < LOCATION_FIRST)
-		node.ending = node.location == LOCATION_TOO_DEEP ? STACK_TOO_DEEP : STACK_UNWINDING_FAILED;
-	else if (SNAPSHOT_ROW(self, locations, snapshot_location, node.location)->frame_count == 0)
-		spoil(in);
+		node.ending = node.location == LOCATION_TOO_DEEP    ? STACK_TOO_DEEP
+			      : node.location == LOCATION_RECLAIMED ? STACK_RECLAIMED
+								    : STACK_UNWINDING_FAILED;
 	if (node.depth++ == RECORDER_STACK_CAPACITY)
 		spoil(in);
 	g_array_append_val(self->nodes, node);
@@ -151,6 +182,9 @@ static void read_site(struct snapshot *self, struct cursor *in)
 	site->node = get_below(in, self->nodes->len);
 	for (size_t i = 0; i < SITE_COUNTERS; i++)
 		site->counters[i] = get_number(in);
+	uint64_t pool = site->counters[SITE_SEGMENT_OF];
+	if (!self->heap_names[site->heap] || pool >= HEAP_KINDS || !self->heap_names[pool])
+		spoil(in);
 	uint64_t classes = get_number(in);
 	if (classes && !site->histogram) {
 		site->histogram = self->histograms->len;
@@ -163,8 +197,7 @@ static void read_site(struct snapshot *self, struct cursor *in)
 
 static void read_thread(struct snapshot *self, struct cursor *in)
 {
-	// Row 0, the sum of ended threads, appears only when it is needed.
-	uint32_t index = get_below(in, MAX(self->threads->len, 1) + 1);
+	uint32_t index = get_below(in, self->threads->len + 1);
 	g_array_set_size(self->threads, MAX(self->threads->len, index + 1));
 	struct thread_view *thread = SNAPSHOT_ROW(self, threads, thread_view, index);
 	thread->tid = get_below(in, UINT32_MAX);
@@ -183,6 +216,55 @@ static void read_sample(struct snapshot *self, struct cursor *in)
 	g_array_append_val(self->timeline, sample);
 }
 
+static void read_event(struct snapshot *self, struct cursor *in)
+{
+	struct extent_event event = { .ms = get_number(in) };
+	event.tid = get_below(in, UINT32_MAX);
+	event.allocator = get_text(self, in);
+	event.arena = (int32_t)get_below(in, INT32_MAX) + ARENA_MMAPPED;
+	event.operation = (uint8_t)get_below(in, EXTENT_OPERATIONS);
+	event.from_hook = get_below(in, 2);
+	event.ok = get_below(in, 2);
+	event.address = get_number(in);
+	event.size_bytes = get_number(in);
+	event.alignment = get_number(in);
+	event.resident_bytes = (int64_t)(get_number(in) - 1);
+	event.purpose = (uint8_t)get_below(in, EXTENT_PURPOSES);
+	event.cause = (uint8_t)get_below(in, EXTENT_CAUSES);
+	event.flags = (uint8_t)get_below(in, 2 * FLAGS_KNOWN);
+	event.call = get_text(self, in);
+	event.node = get_below(in, self->nodes->len);
+	if (self->events->len == 2 * EXTENT_LOG_SIZE) {
+		g_array_remove_range(self->events, 0, EXTENT_LOG_SIZE);
+		self->dropped_events += EXTENT_LOG_SIZE;
+	}
+	// An event that had to wait for its arena comes a little late.
+	guint at = self->events->len;
+	while (at > 0 && at + MAX_EVENT_DELAY > self->events->len &&
+	       SNAPSHOT_ROW(self, events, extent_event, at - 1)->ms > event.ms)
+		at--;
+	g_array_insert_val(self->events, at, event);
+}
+
+/** Lists the sites that stay, by the gaps between them. All stacks, sites and events are then written anew. */
+static void read_reclaim(struct snapshot *self, struct cursor *in)
+{
+	guint count = 0;
+	for (uint64_t kept = get_number(in), next = 0; kept > 0 && !in->bad; kept--, next++) {
+		next += get_below(in, self->sites->len - (uint32_t)MIN(next, self->sites->len));
+		if (!in->bad) {
+			struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, count++);
+			*site = *SNAPSHOT_ROW(self, sites, snapshot_site, next);
+			site->node = site->histogram = 0;
+		}
+	}
+	g_array_set_size(self->sites, count);
+	g_array_set_size(self->nodes, 1);
+	g_array_set_size(self->histograms, 1);
+	g_array_set_size(self->events, 0);
+	self->reclaims++;
+}
+
 static const struct {
 	const char *name;
 	void (*read_row)(struct snapshot *self, struct cursor *in);
@@ -190,6 +272,7 @@ static const struct {
 	[SECTION_FACTS] = { "facts", read_facts },      [SECTION_LOCATIONS] = { "locations", read_location },
 	[SECTION_NODES] = { "stacks", read_node },      [SECTION_SITES] = { "sites", read_site },
 	[SECTION_THREADS] = { "threads", read_thread }, [SECTION_TIMELINE] = { "timeline", read_sample },
+	[SECTION_EVENTS] = { "events", read_event },    [SECTION_RECLAIM] = { "reclaimed sites", read_reclaim },
 };
 
 bool snapshot_apply(struct snapshot *self, const uint8_t *payload, size_t size_bytes, GError **error)
@@ -223,10 +306,10 @@ void snapshot_settle(struct snapshot *self)
 	}
 }
 
-void snapshot_stack(const struct snapshot *self, const struct snapshot_site *site, GArray *frames)
+void snapshot_stack(const struct snapshot *self, uint32_t first, GArray *frames)
 {
 	guint count = 0;
-	for (uint32_t id = site->node; id != STACK_ROOT;) {
+	for (uint32_t id = first; id != STACK_ROOT;) {
 		const struct snapshot_node *node = SNAPSHOT_ROW(self, nodes, snapshot_node, id);
 		struct snapshot_location location =
 			*SNAPSHOT_ROW(self, locations, snapshot_location, node->location);
@@ -254,6 +337,18 @@ json_t *facts_get(const json_t *facts, const char *path)
 		facts = json_object_getn(facts, path, (size_t)(dot - path));
 	json_t *value = json_object_get(facts, path);
 	return json_is_null(value) ? NULL : value;
+}
+
+const char *facts_text(const json_t *facts, const char *path)
+{
+	return json_string_value(facts_get(facts, path));
+}
+
+json_t *snapshot_site_facts(const struct snapshot *self, const char *table, const struct snapshot_site *site)
+{
+	char key[24];
+	snprintf(key, sizeof key, "%zu", (size_t)(site - SNAPSHOT_ROW(self, sites, snapshot_site, 0)));
+	return json_object_get(facts_get(self->facts, table), key);
 }
 
 uint64_t facts_number(const json_t *facts, const char *path)

@@ -17,7 +17,7 @@ struct snapshot_frame {
 
 struct snapshot_location {
 	uint32_t first_frame;
-	uint32_t frame_count; /* 0 for a stand-in */
+	uint32_t frame_count; /* 0 for a stand-in or a marker */
 };
 
 struct snapshot_node {
@@ -42,6 +42,10 @@ enum sample_field {
 	SAMPLE_PEAK_BYTES,
 	SAMPLE_RSS_BYTES,
 	SAMPLE_MEMSPY_BYTES,
+	/* These count from the start. */
+	SAMPLE_CALLS,
+	SAMPLE_PURGED_BYTES,
+	SAMPLE_REFAULTED_BYTES,
 	SAMPLE_FIELDS
 };
 
@@ -60,13 +64,18 @@ struct snapshot {
 	GArray *histograms; /* uint64_t[SIZE_CLASSES] */
 	GArray *threads;    /* struct thread_view */
 	GArray *timeline;
+	GArray *events;          /* struct extent_event: at least the latest EXTENT_LOG_SIZE */
+	uint64_t dropped_events; /* how many came before those */
+	json_t *arena_history;   /* for some earlier snapshots and this one: "elapsed_ms" and the arenas' main
+				    figures */
+	const char *heap_names[HEAP_KINDS]; /* NULL past the last */
+	unsigned reclaims;                  /* rises when sites and nodes get new numbers */
+	struct snapshot *older;             /* set in a difference, which owns it */
 	GStringChunk *strings;
 	uint64_t peak_bytes[HEAP_KINDS];
 	uint32_t peaked_in[HEAP_KINDS];
 	size_t applied;
 };
-
-extern const char *const heap_names[HEAP_KINDS];
 
 struct snapshot *snapshot_new(void);
 void snapshot_free(struct snapshot *snapshot);
@@ -75,17 +84,23 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(snapshot, snapshot_free)
 
 /** Applies the next snapshot's changes. After a failure, @snapshot is good only for freeing. */
 bool snapshot_apply(struct snapshot *snapshot, const uint8_t *payload, size_t size_bytes, GError **error);
-/** Call once, after the last snapshot_apply(). */
+/** Call after snapshot_apply(), before the sites are looked at. */
 void snapshot_settle(struct snapshot *snapshot);
 
 #define SNAPSHOT_ROW(snapshot, table, type, index) (&g_array_index((snapshot)->table, struct type, index))
 
-/** Puts into @frames, as uint32_t, the indexes of the frames of @site, innermost first. */
-void snapshot_stack(const struct snapshot *snapshot, const struct snapshot_site *site, GArray *frames);
+/** Puts into @frames, as uint32_t, the indexes of the frames of the stack @node, innermost first. */
+void snapshot_stack(const struct snapshot *snapshot, uint32_t node, GArray *frames);
 void snapshot_class_calls(const struct snapshot *snapshot, const struct snapshot_site *site,
 			  uint64_t calls[SIZE_CLASSES]);
+/** What the facts say of @site alone, or NULL. */
+json_t *snapshot_site_facts(const struct snapshot *snapshot, const char *table,
+			    const struct snapshot_site *site);
+
 /** The value at @path, such as "process.pid", in @facts; NULL if there is none. */
 json_t *facts_get(const json_t *facts, const char *path);
+/** NULL if there is none. */
+const char *facts_text(const json_t *facts, const char *path);
 /** 0 if there is none. */
 uint64_t facts_number(const json_t *facts, const char *path);
 /** A JSON string of any bytes, and a JSON number of any size, as near as JSON can come. NULL gives null. */

@@ -7,6 +7,8 @@
 
 struct writer_file {
 	struct recording *recording;
+	payload_taker *take; /* in place of a recording */
+	void *data;
 	GArray *unnamed; /* generated code that no perf map has named so far */
 	GError *_Atomic failure;
 	_Atomic unsigned waiting;
@@ -90,7 +92,10 @@ static void write_draft(struct writer *writer, struct writer_file *file, struct 
 	GError *failure = NULL;
 	if (!file->failure) {
 		add_names(writer, draft, file->unnamed);
-		file->snapshots += recording_append(file->recording, draft->sections, &failure);
+		if (file->take)
+			file->take(file->data, g_steal_pointer(&draft->sections));
+		else
+			file->snapshots += recording_append(file->recording, draft->sections, &failure);
 		file->failure = failure;
 	}
 	file->waiting--;
@@ -179,6 +184,14 @@ struct writer_file *writer_open(struct writer *writer, struct recording *recordi
 	file->recording = recording;
 	file->unnamed = g_array_new(FALSE, FALSE, sizeof(struct numbered_location));
 	g_ptr_array_add(writer->files, file);
+	return file;
+}
+
+struct writer_file *writer_open_feed(struct writer *writer, payload_taker *take, void *data)
+{
+	struct writer_file *file = writer_open(writer, NULL);
+	file->take = take;
+	file->data = data;
 	return file;
 }
 

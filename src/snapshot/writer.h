@@ -22,6 +22,9 @@ void writer_prepare_names(struct writer *writer, const struct catalog *catalog);
 
 /** Takes @recording. */
 struct writer_file *writer_open(struct writer *writer, struct recording *recording);
+/** Called on the writer's thread. It owns @payload, which is for snapshot_apply(). */
+typedef void payload_taker(void *data, GString *payload);
+struct writer_file *writer_open_feed(struct writer *writer, payload_taker *take, void *data);
 /** Takes @draft. After a failure, drafts are dropped. */
 void writer_write(struct writer *writer, struct writer_file *file, struct draft *draft);
 /** Closes the recording after its drafts. @file can still be asked about. */

@@ -53,8 +53,10 @@ static bool save_thread(struct injection *injection, GError **error)
 static pid_t choose_thread(struct target *target, remote_addr scratch, GError **error)
 {
 	pid_t chosen = 0;
+	bool any_parked = false;
 	for_each_thread (thread, target) {
 		struct arch_regs regs;
+		any_parked |= thread->parked;
 		if (thread->state != THREAD_HELD)
 			continue;
 		if (!thread_get_regs(thread->tid, &regs, error))
@@ -67,7 +69,11 @@ static pid_t choose_thread(struct target *target, remote_addr scratch, GError **
 		if (arch_regs_are_native(&regs) && (!chosen || thread->tid == target->living_tid))
 			chosen = thread->tid;
 	}
-	if (!chosen)
+	if (!chosen && any_parked)
+		g_set_error(error, MEMSPY_ERROR, ERROR_TARGET_BUSY,
+			    "every thread of process %d is blocked in the kernel, or waits for a vfork child",
+			    target->pid);
+	else if (!chosen)
 		g_set_error(error, MEMSPY_ERROR, ERROR_TARGET_CHANGED, "process %d has no thread left",
 			    target->pid);
 	return chosen;

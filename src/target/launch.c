@@ -22,7 +22,7 @@ static void execute(char *const *argv)
 		execvp(argv[0], argv);
 }
 
-bool launch_prepare(char *const *argv, struct launch *launch, GError **error)
+bool launch_prepare(char *const *argv, struct launch_setting setting, struct launch *launch, GError **error)
 {
 	int ends[2];
 	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
@@ -36,6 +36,11 @@ bool launch_prepare(char *const *argv, struct launch *launch, GError **error)
 		close(ours);
 		char go = 0;
 		if (read(theirs, &go, 1) == 1) {
+			for (int fd = STDIN_FILENO; setting.terminal >= 0 && fd <= STDERR_FILENO; fd++)
+				if (isatty(fd))
+					dup2(setting.terminal, fd);
+			if (setting.own_session)
+				setsid();
 			execute(argv);
 			int cause = errno;
 			send(theirs, &cause, sizeof cause, MSG_NOSIGNAL);

@@ -6,6 +6,7 @@
 #include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/pidfd.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -14,6 +15,12 @@ int proc_open(pid_t tid, const char *name, int flags)
 {
 	g_autofree char *path = g_strdup_printf("/proc/%d/%s", tid, name);
 	return open(path, flags | O_CLOEXEC);
+}
+
+int proc_copy_descriptor(pid_t pid, int fd)
+{
+	g_auto(descriptor) process = pidfd_open(pid, 0);
+	return pidfd_getfd(process, fd, 0);
 }
 
 char *proc_read(pid_t tid, const char *name, size_t *size_bytes)
@@ -89,6 +96,18 @@ pid_t proc_living_thread(pid_t pid)
 	return pid;
 }
 
+bool proc_blocked_at(pid_t tid, remote_addr *sp, remote_addr *pc)
+{
+	g_autofree char *text = proc_read(tid, "syscall", NULL);
+	g_auto(GStrv) words = g_strsplit(text ? text : "", " ", -1);
+	guint count = g_strv_length(words);
+	if (count < 3)
+		return false;
+	*sp = g_ascii_strtoull(words[count - 2], NULL, 16);
+	*pc = g_ascii_strtoull(words[count - 1], NULL, 16);
+	return true;
+}
+
 char **proc_command(pid_t tid)
 {
 	size_t size_bytes = 0;
@@ -100,6 +119,16 @@ char **proc_command(pid_t tid)
 	for (size_t at = 0; at < size_bytes; at += strlen(text + at) + 1)
 		g_strv_builder_add(words, text + at);
 	return g_strv_builder_end(words);
+}
+
+bool proc_runs_script(pid_t tid)
+{
+	// The kernel names the process after the script, and gives the interpreter its path.
+	char name[THREAD_NAME_BYTES] = "";
+	proc_thread_name(tid, name);
+	g_auto(GStrv) words = proc_command(tid);
+	g_autofree char *program = g_path_get_basename(words[0] ? words[0] : "");
+	return !g_str_has_prefix(program, name);
 }
 
 uint64_t proc_auxiliary(pid_t tid, uint64_t type)
@@ -144,6 +173,7 @@ static bool parse_mapping(char *at, struct mapping *row)
 	row->readable = at[0] == 'r';
 	row->writable = at[1] == 'w';
 	row->executable = at[2] == 'x';
+	row->shared = at[3] == 's';
 	at += 5;
 	if (!parse_number(&at, 16, ' ', &row->offset) || !parse_number(&at, 16, ':', &major) ||
 	    !parse_number(&at, 16, ' ', &minor) || !parse_number(&at, 10, ' ', &row->inode))
@@ -180,16 +210,6 @@ struct maps *maps_parse(char *text)
 	result->rows = (void *)g_array_free(rows, FALSE);
 	result->text = text;
 	return result;
-}
-
-struct maps *maps_read(pid_t tid, GError **error)
-{
-	char *text = proc_read(tid, "maps", NULL);
-	if (text && *text)
-		return maps_parse(text);
-	g_free(text);
-	g_set_error(error, MEMSPY_ERROR, ERROR_TARGET_CHANGED, "cannot read /proc/%d/maps", tid);
-	return NULL;
 }
 
 static int compare_address(const void *key, const void *element)

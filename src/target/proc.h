@@ -14,6 +14,8 @@ G_DEFINE_AUTO_CLEANUP_FREE_FUNC(descriptor, close, -1)
 enum { THREAD_NAME_BYTES = 16 };
 
 int proc_open(pid_t tid, const char *name, int flags);
+/** Our own descriptor for the open file @fd of process @pid, or -1. */
+int proc_copy_descriptor(pid_t pid, int fd);
 /** The whole of /proc/@tid/@name, or NULL. @size_bytes may be NULL. */
 char *proc_read(pid_t tid, const char *name, size_t *size_bytes);
 /** The text after "@field:" and its blanks in the text of a status file, or "". */
@@ -30,7 +32,11 @@ GArray *proc_threads(pid_t pid);
 bool proc_has_ended(pid_t tid);
 /** A thread of @pid that still has its memory; @pid itself if there is none. */
 pid_t proc_living_thread(pid_t pid);
+/** Where a thread that is blocked in the kernel will go on. False if it is running, or gone. */
+bool proc_blocked_at(pid_t tid, remote_addr *sp, remote_addr *pc);
 char **proc_command(pid_t tid);
+/** Whether its program was started as the interpreter of a script. */
+bool proc_runs_script(pid_t tid);
 /** A value from the auxiliary vector, or 0. */
 uint64_t proc_auxiliary(pid_t tid, uint64_t type);
 /** Opens @path as the process with the root directory @root_fd would find it. Only a regular file is opened. */
@@ -41,7 +47,7 @@ struct mapping {
 	uint64_t offset;
 	uint64_t inode;
 	dev_t device;
-	bool readable, writable, executable;
+	bool readable, writable, executable, shared;
 	const char *path; /* "" for anonymous memory; without " (deleted)" */
 	bool deleted;
 };
@@ -54,7 +60,6 @@ struct maps {
 
 /** Takes @text, which is in the form of /proc/PID/maps. Lines that are not are left out. */
 struct maps *maps_parse(char *text);
-struct maps *maps_read(pid_t tid, GError **error);
 const struct mapping *maps_find(const struct maps *maps, remote_addr address);
 void maps_free(struct maps *maps);
 typedef struct maps maps;

@@ -5,11 +5,18 @@
 #include "target/thread.h"
 
 #include <errno.h>
-#include <sys/pidfd.h>
+#include <linux/io_uring.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-enum timeout_kind { NO_TIMEOUT, MILLISECONDS_IN, TIMESPEC_AT, RECEIVE_OPTION_OF, SEND_OPTION_OF };
+enum timeout_kind {
+	NO_TIMEOUT,
+	MILLISECONDS_IN,
+	TIMESPEC_AT,
+	RING_OPTIONS_AFTER,
+	RECEIVE_OPTION_OF,
+	SEND_OPTION_OF
+};
 
 static const struct fragile_call {
 	long number;
@@ -24,7 +31,7 @@ static const struct fragile_call {
 	{ SYS_semop, NO_TIMEOUT, 0, 0 },
 	{ SYS_semtimedop, TIMESPEC_AT, 3, -EAGAIN },
 	{ SYS_io_getevents, TIMESPEC_AT, 4, 0 },
-	{ SYS_io_uring_enter, NO_TIMEOUT, 0, 0 },
+	{ SYS_io_uring_enter, RING_OPTIONS_AFTER, 3, -ETIME },
 	{ SYS_accept, RECEIVE_OPTION_OF, 0, -EAGAIN },
 	{ SYS_accept4, RECEIVE_OPTION_OF, 0, -EAGAIN },
 	{ SYS_read, RECEIVE_OPTION_OF, 0, -EAGAIN },
@@ -48,8 +55,7 @@ static int64_t microseconds(int64_t seconds, int64_t extra_us)
 
 static int64_t socket_timeout_us(pid_t pid, int fd, int option)
 {
-	g_auto(descriptor) process = pidfd_open(pid, 0);
-	g_auto(descriptor) copy = pidfd_getfd(process, fd, 0);
+	g_auto(descriptor) copy = proc_copy_descriptor(pid, fd);
 	struct timeval time;
 	socklen_t size = sizeof time;
 	if (copy < 0 || getsockopt(copy, SOL_SOCKET, option, &time, &size) != 0)
@@ -58,10 +64,19 @@ static int64_t socket_timeout_us(pid_t pid, int fd, int option)
 }
 
 /** 0 if there is none. */
-static int64_t timeout_us(const struct target *target, const struct fragile_call *call, uint64_t arg)
+static int64_t timeout_us(const struct target *target, const struct fragile_call *call, const uint64_t *args)
 {
 	struct timespec time;
+	struct io_uring_getevents_arg options;
+	uint64_t arg = args[call->arg];
 	switch (call->timeout) {
+	case RING_OPTIONS_AFTER:
+		// Any higher flag makes the time absolute, or keeps it elsewhere.
+		if ((uint32_t)arg / IORING_ENTER_REGISTERED_RING > 1 || !(arg & IORING_ENTER_EXT_ARG) ||
+		    !target_read(target, args[call->arg + 1], &options, sizeof options, NULL))
+			return 0;
+		return timeout_us(target, &(struct fragile_call){ .timeout = TIMESPEC_AT },
+				  (uint64_t[]){ options.ts });
 	case MILLISECONDS_IN:
 		return (int)arg > 0 ? (int)arg * G_TIME_SPAN_MILLISECOND : 0;
 	case TIMESPEC_AT:
@@ -86,8 +101,12 @@ static bool is_same_call(const struct restart *restart, const struct arch_regs *
 void restart_interrupted_call(struct thread *thread)
 {
 	struct arch_regs regs;
-	if (!thread_get_regs(thread->tid, &regs, NULL) || arch_syscall_result(&regs) != -EINTR)
+	if (!thread_get_regs(thread->tid, &regs, NULL))
 		return;
+	if (arch_syscall_result(&regs) != -EINTR) {
+		transfer_continue(thread, &regs);
+		return;
+	}
 	struct arch_syscall made = arch_syscall_of(&regs);
 	const struct fragile_call *call = fragile_calls;
 	while (call->number != made.number)
@@ -98,7 +117,7 @@ void restart_interrupted_call(struct thread *thread)
 	struct restart *restart = &thread->restart;
 	int64_t now_us = g_get_monotonic_time();
 	if (!is_same_call(restart, &regs)) {
-		int64_t limit_us = timeout_us(thread->target, call, made.args[call->arg]);
+		int64_t limit_us = timeout_us(thread->target, call, made.args);
 		*restart = (struct restart){ limit_us > 0, made.number, arch_pc(&regs), arch_sp(&regs),
 					     now_us + limit_us };
 	}
@@ -120,6 +139,6 @@ void restart_at_syscall_stop(struct thread *thread, const struct arch_regs *regs
 		is_same_call(&thread->restart, regs) && (result == -ENOSYS || result == -EINTR);
 	// A stop on the way out of the call uses up the interrupt that made it fail, so no other stop may
 	// follow.
-	if (result == -EINTR)
+	if (result == -EINTR || transfer_is_short(thread->target, regs))
 		thread_interrupt(thread);
 }

@@ -136,7 +136,10 @@ static void on_event_stop(struct thread *thread, const struct report *report)
 		}
 		traps_note_mask(thread);
 	}
-	if (target->stopping && !thread->guest) {
+	if (thread->unwanted) {
+		ptrace(PTRACE_DETACH, thread->tid, 0, 0);
+		thread_remove(thread);
+	} else if (target->stopping && !thread->guest) {
 		hold(thread, report);
 	} else {
 		thread->state = THREAD_HELD;
@@ -258,6 +261,9 @@ static void on_birth(struct thread *parent)
 			child = thread_add(target, (pid_t)tid);
 		if (child) {
 			child->guest = !(flags & CLONE_THREAD);
+			// Traced, it would not get the privileges of a set-user-ID program.
+			child->unwanted = child->guest && (flags & CLONE_VFORK) && target->hooks.wants_guest &&
+					  !target->hooks.wants_guest(target->hooks.data);
 			thread_claim_first_stop(child);
 		}
 	}
@@ -293,6 +299,7 @@ static void on_exec(const struct report *report)
 	target->living_tid = target->pid;
 	target->state = TARGET_EXECUTED;
 	target->all_threads_found = true;
+	target->continuation = 0;
 	target->shares_thread_pointers = target->expects_traps = target->trap_action_lost = false;
 	// This stop is inside execve(), which would overwrite a register on its way out.
 	target_begin_pause(target);
@@ -323,7 +330,7 @@ static void on_ending(struct thread *thread)
 	bool last = thread->tid == target->living_tid;
 	// A vfork child's thread pointer is its parent's.
 	if (target->hooks.thread_ends && !thread->guest && thread_get_regs(thread->tid, &regs, NULL))
-		target->hooks.thread_ends(target->hooks.data, thread->tid, arch_thread_pointer_of(&regs), last);
+		target->hooks.thread_ends(target->hooks.data, thread->tid, &regs, last);
 	ptrace(PTRACE_CONT, thread->tid, 0, 0);
 }
 
@@ -380,7 +387,7 @@ void report_answer(const struct report *report)
 		on_end(thread, report);
 		return;
 	}
-	thread->interrupted = false;
+	thread->interrupted = thread->parked = false;
 	thread->state = THREAD_RUNNING;
 	if (report->event == PTRACE_EVENT_STOP)
 		on_event_stop(thread, report);

@@ -2,19 +2,17 @@
 #include "target/thread.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <setjmp.h>
 #include <string.h>
 #include <sys/ptrace.h>
-#include <sys/stat.h>
 #include <sys/time.h>
 
 enum {
 	STOP_LIMIT_MS = 250,
+	PARKING_US = 2000,
 	SEIZE_PATIENCE_US = 20000,
 	WAIT_SLICE_US = 1000,
 	DETACH_TRIES = 8,
-	RACE_TRIES = 10
 };
 
 // Never PTRACE_O_EXITKILL: the target must outlive memspy.
@@ -63,84 +61,21 @@ struct target *target_new(pid_t pid)
 {
 	struct target *target = g_new0(struct target, 1);
 	target->pid = target->living_tid = pid;
-	target->exit_status = target->memory_fd = target->pagemap_fd = -1;
+	target->exit_status = target->memory_fd = target->pagemap_fd = target->maps_fd = -1;
 	target->threads = g_hash_table_new_full(NULL, NULL, NULL, thread_free);
 	return target;
 }
 
-static bool explain_refusal(pid_t pid, pid_t tid, GError **error)
+struct target *target_observe(pid_t pid, GError **error)
 {
-	int cause = errno;
-	long tracer = proc_status_number(tid, "TracerPid");
-	if (tracer > 0) {
-		char name[THREAD_NAME_BYTES] = "?";
-		proc_thread_name((pid_t)tracer, name);
-		return fail(error, ERROR_FAILED, "process %d is already traced by %s (%ld); detach that first",
-			    pid, name, tracer);
-	}
-	long owner = proc_status_number(tid, "Uid");
-	if (geteuid() != 0 && owner >= 0 && (uid_t)owner != getuid())
-		return fail(error, ERROR_FAILED,
-			    "process %d belongs to another user (uid %ld); run memspy as that user or as root",
-			    pid, owner);
-	g_autofree char *path = g_strdup_printf("/proc/%d/mem", tid);
-	struct stat status;
-	if (stat(path, &status) == 0 && status.st_uid != geteuid() && geteuid() != 0)
-		return fail(error, ERROR_FAILED,
-			    "process %d is not dumpable (it changed its credentials, or said so); run memspy "
-			    "as root",
-			    pid);
-	g_autofree char *scope = NULL;
-	if (g_file_get_contents("/proc/sys/kernel/yama/ptrace_scope", &scope, NULL, NULL) && scope[0] != '0' &&
-	    (geteuid() != 0 || scope[0] == '3'))
-		return fail(error, ERROR_FAILED,
-			    "Yama forbids attaching to process %d (kernel.yama.ptrace_scope is %c)%s", pid,
-			    scope[0], scope[0] == '3' ? "" : "; run memspy as root");
-	return fail(error, ERROR_FAILED,
-		    "cannot attach to process %d: %s (CAP_SYS_PTRACE is missing, or a security policy forbids "
-		    "ptrace)",
-		    pid, g_strerror(cause));
-}
-
-static bool check_program(pid_t pid, pid_t tid, GError **error)
-{
-	g_auto(descriptor) fd = proc_open(tid, "exe", O_RDONLY);
-	if (fd < 0 && errno == ENOENT)
-		return fail(error, ERROR_TARGET_CHANGED,
-			    "process %d runs no program: it is a kernel thread, or is ending", pid);
-	// A program may be executable and not readable; ptrace then has the last word.
-	Elf64_Ehdr header;
-	if (fd < 0 || read(fd, &header, sizeof header) != sizeof header)
-		return true;
-	if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != ARCH_ELF_MACHINE)
-		return fail(error, ERROR_FAILED,
-			    "process %d is a %s program; memspy reads only 64-bit " ARCH_NAME " ones", pid,
-			    header.e_ident[EI_CLASS] == ELFCLASS64 ? "foreign" : "32-bit");
-	return true;
-}
-
-bool target_check(pid_t pid, GError **error)
-{
-	long process = proc_status_number(pid, "Tgid");
-	if (process < 0)
-		return fail(error, ERROR_FAILED, "there is no process %d", pid);
-	if (process != pid)
-		return fail(error, ERROR_FAILED, "%d is a thread of process %ld; name the process", pid,
-			    process);
-	if (pid == getpid())
-		return fail(error, ERROR_FAILED, "process %d is memspy itself", pid);
-	// During an exec, threads end and change ids faster than /proc can be read.
-	for (int try = 1;; try++) {
-		pid_t tid = proc_living_thread(pid);
-		bool alive = !proc_has_ended(tid), last = try == RACE_TRIES;
-		if (alive && check_program(pid, tid, last ? error : NULL))
-			return true;
-		if (last)
-			return !alive &&
-			       fail(error, ERROR_FAILED,
-				    "process %d has ended, and only waits for its parent to reap it", pid);
-		g_usleep(WAIT_SLICE_US);
-	}
+	struct target *target = target_new(pid);
+	target->living_tid = proc_living_thread(pid);
+	target->state = TARGET_DETACHED;
+	if (target_open_memory(target, NULL))
+		return target;
+	explain_refusal(pid, target->living_tid, false, error);
+	target_free(target);
+	return NULL;
 }
 
 static sigjmp_buf seize_timeout;
@@ -187,7 +122,8 @@ static bool seize_thread(struct target *target, pid_t tid, bool *again, GError *
 		thread_claim_first_stop(thread_add(target, tid));
 	*again |= result == 0 || result == EAGAIN;
 	errno = result;
-	return result == 0 || result == ESRCH || result == EAGAIN || explain_refusal(target->pid, tid, error);
+	return result == 0 || result == ESRCH || result == EAGAIN ||
+	       explain_refusal(target->pid, tid, true, error);
 }
 
 /** One pass over the threads that are not traced yet. Sets @again if another is called for. */
@@ -268,7 +204,8 @@ static GArray *interrupt_running(struct target *target)
 {
 	GArray *running = g_array_new(FALSE, FALSE, sizeof(pid_t));
 	for_each_thread (thread, target) {
-		if (thread->state == THREAD_HELD || thread->state == THREAD_ENDING || thread->guest)
+		if (thread->state == THREAD_HELD || thread->state == THREAD_ENDING || thread->guest ||
+		    thread->parked)
 			continue;
 		if (!thread->interrupted)
 			thread_interrupt(thread);
@@ -277,12 +214,26 @@ static GArray *interrupt_running(struct target *target)
 	return running;
 }
 
-/** Returns 0 once all threads are held, else one that has not stopped in time. */
+/** A thread that waits for a disk or a vfork child will stop before it runs another instruction. */
+static void park_sleepers(const GArray *running)
+{
+	for (guint i = 0; i < running->len; i++) {
+		struct thread *thread = thread_find(g_array_index(running, pid_t, i));
+		g_autofree char *status = thread ? proc_read(thread->tid, "status", NULL) : NULL;
+		if (thread && thread->interrupted && *proc_field(status, "State") == 'D')
+			thread->parked = true;
+	}
+}
+
+/** Returns 0 once all threads are held or parked, else one that has not stopped in time. */
 static pid_t hold_all(struct target *target)
 {
 	BLOCK_CHILD_SIGNAL();
 	int64_t deadline_us = g_get_monotonic_time() + STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND;
+	int64_t parking_us = g_get_monotonic_time() + PARKING_US;
 	target_begin_pause(target);
+	for_each_thread (thread, target)
+		thread->parked = false;
 	for (;;) {
 		g_autoptr(GArray) running = interrupt_running(target);
 		if (running->len == 0)
@@ -299,6 +250,8 @@ static pid_t hold_all(struct target *target)
 		}
 		if (!heard && report_peek(0, g_get_monotonic_time() + WAIT_SLICE_US, &report))
 			report_answer(&report);
+		else if (!heard && g_get_monotonic_time() > parking_us)
+			park_sleepers(running);
 		if (g_get_monotonic_time() > deadline_us)
 			return g_array_index(running, pid_t, 0);
 	}
@@ -318,7 +271,7 @@ static void note_shared_thread_pointers(struct target *target)
 static bool any_held(const struct target *target)
 {
 	for_each_thread (thread, target)
-		if (thread->state == THREAD_HELD)
+		if (thread->state == THREAD_HELD || thread->parked)
 			return true;
 	return false;
 }
@@ -333,10 +286,7 @@ bool target_stop(struct target *target, GError **error)
 			return changed(target, error);
 		if (straggler) {
 			target_resume(target);
-			return fail(error, ERROR_TARGET_BUSY,
-				    "thread %d does not stop: it is blocked in the kernel, or waits for a "
-				    "vfork child",
-				    straggler);
+			return fail(error, ERROR_TARGET_BUSY, "thread %d does not stop", straggler);
 		}
 		// A thread that was inside clone() when it was seized can have made one that is not traced.
 		again = false;
@@ -359,10 +309,16 @@ void target_resume(struct target *target)
 	bool paused = target->stopping;
 	target->stopping = false;
 	for_each_thread (thread, target)
-		if (thread->state == THREAD_HELD)
+		if (thread->state == THREAD_HELD && !thread->pinned)
 			thread_continue(thread, 0);
 	target->stopping = paused;
 	end_pause(target);
+}
+
+void target_pin(struct target *target, pid_t tid, bool stays_stopped)
+{
+	thread_find(tid)->pinned = true;
+	target->to_be_stopped = stays_stopped ? tid : 0;
 }
 
 bool target_accept_program(struct target *target, GError **error)
@@ -379,6 +335,9 @@ void target_detach(struct target *target)
 	// Only a stopped thread can be let go. One that never stops is freed by the kernel when memspy exits.
 	for (int try = 0; try < DETACH_TRIES && target->state != TARGET_ENDED; try++) {
 		bool complete = hold_all(target) == 0;
+		// A thread takes its own signals before it runs another instruction.
+		if (try == 0 && target->to_be_stopped)
+			tgkill(target->pid, target->to_be_stopped, SIGSTOP);
 		g_autoptr(GArray) held = target_stopped_threads(target);
 		for (guint i = 0; i < held->len; i++)
 			if (ptrace(PTRACE_DETACH, g_array_index(held, pid_t, i), 0, 0) == 0)
@@ -487,4 +446,28 @@ bool thread_get_regs(pid_t tid, struct arch_regs *regs, GError **error)
 bool thread_set_regs(pid_t tid, const struct arch_regs *regs, GError **error)
 {
 	return ptrace(PTRACE_SETREGS, tid, 0, &regs->raw) == 0 || fail_on_thread("set", tid, error);
+}
+
+GArray *target_thread_places(const struct target *target, GError **error)
+{
+	g_autoptr(GArray) places = g_array_new(FALSE, FALSE, sizeof(struct thread_place));
+	for_each_thread (thread, target) {
+		struct thread_place place = { thread->state == THREAD_HELD ? thread->tid : 0, { { 0 } } };
+		remote_addr sp = 0, pc = 0;
+		if (place.tid) {
+			if (!thread_get_regs(thread->tid, &place.regs, error))
+				return NULL;
+		} else if (!thread->parked || thread->state == THREAD_ENDING) {
+			continue;
+		} else if (proc_blocked_at(thread->tid, &sp, &pc)) {
+			arch_set_sp(&place.regs, sp);
+			arch_set_pc(&place.regs, pc);
+		} else {
+			g_set_error(error, MEMSPY_ERROR, ERROR_TARGET_BUSY, "thread %d has yet to stop",
+				    thread->tid);
+			return NULL;
+		}
+		g_array_append_val(places, place);
+	}
+	return g_steal_pointer(&places);
 }

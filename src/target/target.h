@@ -30,7 +30,7 @@ struct target_hooks {
 	void (*thread_pointer_shared)(void *data);
 	/** The thread has run its last instruction. @last is set once for the process, while it still has its
 	 * memory. */
-	void (*thread_ends)(void *data, pid_t tid, remote_addr thread_pointer, bool last);
+	void (*thread_ends)(void *data, pid_t tid, const struct arch_regs *regs, bool last);
 	/**
 	 * Takes @child, which is stopped. It is a copy of the target, made by the thread @parent, or else a
 	 * vfork child in the state TARGET_EXECUTED. Until its exec, a vfork child counts as a thread.
@@ -38,6 +38,8 @@ struct target_hooks {
 	void (*child_born)(void *data, struct target *child, pid_t parent);
 	/** A thread has hit a breakpoint; what is left in @regs is written back. See target_expect_traps(). */
 	enum trap_verdict (*trap)(void *data, pid_t tid, struct arch_regs *regs, bool watched);
+	/** Whether a vfork child is to be traced. If not, it is let go before it runs. */
+	bool (*wants_guest)(void *data);
 	/** A signal is being passed on. */
 	void (*signalled)(void *data, const siginfo_t *info);
 	void *data;
@@ -47,6 +49,13 @@ struct target_hooks {
 bool target_check(pid_t pid, GError **error);
 /** Starts to trace every thread of @pid, and stops none. */
 struct target *target_seize(pid_t pid, GError **error);
+/** A target that is only read, and is TARGET_DETACHED from the start. */
+struct target *target_observe(pid_t pid, GError **error);
+/** @room is ARCH_CONTINUATION_BYTES of executable memory that nothing uses, and that is never given back. */
+void target_offer_room(struct target *target, remote_addr room);
+/** Keeps the stopped thread @tid where it is until the detach, or with @stays_stopped, until a SIGCONT after
+ * it. */
+void target_pin(struct target *target, pid_t tid, bool stays_stopped);
 void target_set_hooks(struct target *target, const struct target_hooks *hooks);
 /** Lets go of the process, in whatever state it is. */
 void target_detach(struct target *target);
@@ -60,12 +69,15 @@ void targets_await_exit(pid_t pid, int *status);
 /** A thread that does the jobs pushed to it, in order, and leaves all signals to the tracing thread. */
 GThreadPool *helper_thread_new(GFunc do_job, void *data);
 
-/** Stops all threads. If one does not stop soon, the others go on and the error is ERROR_TARGET_BUSY. */
+/** Stops all threads, or sees that they cannot leave the kernel without stopping. If one does neither soon, the
+ * others go on and the error is ERROR_TARGET_BUSY. */
 bool target_stop(struct target *target, GError **error);
 void target_resume(struct target *target);
 /** Moves from TARGET_EXECUTED to TARGET_ALIVE, still stopped. Fails if the program is not one for memspy. */
 bool target_accept_program(struct target *target, GError **error);
 
+/** Whether its program is set-user-ID or the like, and the kernel has withheld that because it is traced. */
+bool target_lost_privileges(const struct target *target);
 enum target_state target_state(const struct target *target);
 pid_t target_pid(const struct target *target);
 /** A living thread, through which to use /proc: the process's own id leads nowhere once its first thread ends.
@@ -83,6 +95,13 @@ uint64_t target_longest_stop_ns(const struct target *target);
 
 /** The ids of the stopped threads, as `pid_t`s. */
 GArray *target_stopped_threads(const struct target *target);
+/** A thread of a stopped target. One that is blocked in the kernel has an id of 0, and only its pc and sp. */
+struct thread_place {
+	pid_t tid;
+	struct arch_regs regs;
+};
+/** The `struct thread_place` of every thread, or NULL. */
+GArray *target_thread_places(const struct target *target, GError **error);
 bool thread_get_regs(pid_t tid, struct arch_regs *regs, GError **error);
 bool thread_set_regs(pid_t tid, const struct arch_regs *regs, GError **error);
 
@@ -92,13 +111,16 @@ bool thread_set_regs(pid_t tid, const struct arch_regs *regs, GError **error);
 size_t target_read_some(const struct target *target, remote_addr address, void *buffer, size_t size_bytes);
 bool target_read(const struct target *target, remote_addr address, void *buffer, size_t size_bytes,
 		 GError **error);
+struct maps *target_maps(const struct target *target, GError **error);
 /** Writes to read-only memory too. */
 bool target_write(const struct target *target, remote_addr address, const void *bytes, size_t size_bytes,
 		  GError **error);
 /** Whether every page of @range can be read. A line of maps does not tell: it can hide guard pages. */
 bool target_can_read(const struct target *target, struct remote_range range);
-/** The kernel's figure for RSS, or 0 if the process has no memory any more. */
-uint64_t target_resident_bytes(const struct target *target);
+/** Brings no page in: what is not resident reads as zeros, and makes this false. */
+bool target_peek(const struct target *target, remote_addr address, void *buffer, size_t size_bytes);
+/** The `struct page_run`s of @range, which is whole pages. */
+GArray *target_pages(const struct target *target, struct remote_range range);
 uint64_t target_resident_bytes_in(const struct target *target, struct remote_range range);
 
 /* Breakpoints */
@@ -109,6 +131,8 @@ uint64_t target_resident_bytes_in(const struct target *target, struct remote_ran
  * @scratch is as for injection_begin().
  */
 bool target_expect_traps(struct target *target, remote_addr scratch, GError **error);
+/** Whether a thread is held because it has dropped privileges, so that memspy could not reach a child of it. */
+bool target_has_closed_itself(const struct target *target);
 /** Whether a thread is held until target_restore_trap_action(). */
 bool target_trap_action_is_lost(const struct target *target);
 /** The target must be stopped. */

@@ -25,8 +25,11 @@ struct thread {
 	enum thread_state state;
 	bool job_stopped;
 	bool interrupted;
-	bool guest; /* a process of its own that shares the target's memory, as after vfork */
+	bool guest;    /* a process of its own that shares the target's memory, as after vfork */
+	bool unwanted; /* it is let go at its first stop */
 	bool blocks_traps;
+	bool parked; /* it is interrupted, and sleeps in the kernel too deeply to stop */
+	bool pinned; /* see target_pin() */
 	struct restart restart;
 };
 
@@ -42,16 +45,20 @@ struct target {
 	int exit_status;
 	GHashTable *threads; /* by tid */
 	struct target_hooks hooks;
-	int memory_fd, pagemap_fd;
+	int memory_fd, pagemap_fd, maps_fd;
+	remote_addr first_stack;  /* an address above every frame on the first thread's stack */
+	remote_addr continuation; /* see target_offer_room() */
 	bool other_pid_namespace;
 	bool shares_thread_pointers;
 	bool all_threads_found;
 	bool stopping;
+	pid_t to_be_stopped;
 	int64_t stopped_since_us;
 	int64_t longest_stop_us;
 
 	bool expects_traps;
 	bool trap_action_lost;
+	bool has_closed_itself;
 	struct kernel_sigaction trap_action;
 };
 
@@ -77,6 +84,13 @@ void thread_remove(struct thread *thread);
 bool thread_was_left_behind(pid_t tid);
 /** Marks the start of a pause, unless one has begun. */
 void target_begin_pause(struct target *target);
+
+/* admission.c */
+
+enum { RACE_TRIES = 10 };
+/** Always fails, after a call that has set errno. */
+bool explain_refusal(pid_t pid, pid_t tid, bool tracing, GError **error);
+bool check_program(pid_t pid, pid_t tid, GError **error);
 
 /* stops.c */
 
@@ -117,12 +131,20 @@ enum { SYSCALL_STOP_SIGNAL = SIGTRAP | 0x80 };
 
 bool target_open_memory(struct target *target, GError **error);
 void target_close_memory(struct target *target);
+/** Whether the kernel would refuse to open its memory now. */
+bool target_is_out_of_reach(const struct target *target);
 
 /* restart.c */
 
 /** At a stop that the thread would not have noticed untraced: undoes the EINTR that it has caused. */
 void restart_interrupted_call(struct thread *thread);
 void restart_at_syscall_stop(struct thread *thread, const struct arch_regs *regs);
+
+/* transfer.c */
+/** Whether the call in @regs has moved some of its bytes and not all. */
+bool transfer_is_short(const struct target *target, const struct arch_regs *regs);
+/** At a stop that the thread would not have noticed untraced: has a call that it cut short move the rest. */
+void transfer_continue(const struct thread *thread, struct arch_regs *regs);
 
 /* traps.c */
 

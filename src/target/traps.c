@@ -17,6 +17,21 @@ void traps_note_mask(struct thread *thread)
 		thread->blocks_traps = mask & trap_bit;
 }
 
+static bool may_close_process(long number)
+{
+	static const long numbers[] = { SYS_prctl,     SYS_setuid,    SYS_setgid,   SYS_setreuid, SYS_setregid,
+					SYS_setresuid, SYS_setresgid, SYS_setfsuid, SYS_setfsgid };
+	for (size_t i = 0; i < G_N_ELEMENTS(numbers); i++)
+		if (numbers[i] == number)
+			return true;
+	return false;
+}
+
+bool target_has_closed_itself(const struct target *target)
+{
+	return target->has_closed_itself;
+}
+
 void traps_at_syscall_stop(struct thread *thread, const struct arch_regs *regs)
 {
 	// Read at the entry, because the call may write the old action over the new one.
@@ -26,6 +41,11 @@ void traps_at_syscall_stop(struct thread *thread, const struct arch_regs *regs)
 	if (entering && call.number == SYS_rt_sigaction && call.args[0] == SIGTRAP && call.args[1] &&
 	    !thread->guest)
 		target_read(target, call.args[1], &target->trap_action, sizeof target->trap_action, NULL);
+	// The thread must not fork a child whose breakpoints memspy could not take out.
+	if (!entering && may_close_process(call.number) && target_is_out_of_reach(target)) {
+		target->has_closed_itself = true;
+		target_begin_pause(target);
+	}
 	// rt_sigreturn leaves no number behind.
 	if (!entering && (call.number == SYS_rt_sigprocmask || call.number < 0))
 		traps_note_mask(thread);

@@ -32,7 +32,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			bytes[MIN(start + i, RING_BYTES + RECORDER_MAX_EVENT_BYTES - 1)] = data[i];
 	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
 	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
-	struct heap *heap = heap_new(catalog);
+	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
 	heap_apply(heap, &(struct raw_event){ .args = &(uint64_t){ INT32_MAX }, .kind = EVENT_LANE_OPENS }, 1,
 		   0);
 	struct ring_reader ring = { .bytes = bytes, .size_bytes = RING_BYTES, .position = start };
@@ -55,7 +55,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	heap_end_program(heap, ring.position);
 	struct drafter *drafter = drafter_new(catalog);
 	json_auto_t *facts = json_object();
-	struct draft *draft = drafter_take(drafter, child, facts);
+	drafters_note_changes(child, &drafter, 1);
+struct draft *draft = drafter_take(drafter, child, facts);
 	g_autoptr(snapshot) snap = snapshot_new();
 	g_assert(snapshot_apply(snap, (const uint8_t *)draft->sections->str, draft->sections->len, NULL));
 	draft_free(draft);

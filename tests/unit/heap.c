@@ -124,7 +124,7 @@ static void record_random_run(guint32 seed, struct naive *history)
 	g_autoptr(GRand) random = g_rand_new_with_seed(seed);
 	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
 	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
-	struct heap *heap = heap_new(catalog);
+	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
 	struct drafter *drafter = drafter_new(catalog);
 	struct writer *writer = writer_new();
 	unlink(RECORDING);
@@ -139,7 +139,8 @@ static void record_random_run(guint32 seed, struct naive *history)
 			continue;
 		*history++ = naive;
 		json_auto_t *facts = json_pack("{so}", "heaps", draft_heap_facts(heap));
-		writer_write(writer, file, drafter_take(drafter, heap, facts));
+		drafters_note_changes(heap, &drafter, 1);
+writer_write(writer, file, drafter_take(drafter, heap, facts));
 	}
 	writer_free(writer);
 	drafter_free(drafter);

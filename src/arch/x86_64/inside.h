@@ -5,6 +5,9 @@
 #define ARCH_MAX_ARGS 7
 #define ARCH_FRAME_BYTES 72
 #define ARCH_FRAME_COOKIE 0x5e3a91c7
+#define ARCH_FILTER_BITS 18
+#define ARCH_COUNTDOWN_BITS 12
+#define ARCH_MULTIPLIER 0x9e3779b97f4a7c15
 
 #ifndef __ASSEMBLER__
 #include <stdint.h>
@@ -23,6 +26,15 @@ struct arch_kept_regs {
 	uint64_t r15, r14, r13, r12, rbx, fp;
 };
 
+/** The stack as the recorder finds it at an entry. @kept is there only for ARCH_REPORT_REGISTERS. */
+struct arch_entry_state {
+	struct arch_kept_regs kept;
+	uint64_t args[6];
+	uint64_t r11, r10, rax;
+	uint64_t return_address;
+	uint64_t stack_arg;
+};
+
 /** The stack as the recorder finds it once the real function has returned. */
 struct arch_return_state {
 	struct arch_kept_regs kept;
@@ -30,6 +42,25 @@ struct arch_return_state {
 	uint64_t r11, r10, result;
 	struct arch_call_frame call;
 };
+
+/* What the stubs of sampled probes compute before they trouble the recorder. */
+
+static inline uint64_t arch_filter_index(uint64_t block)
+{
+	return block * ARCH_MULTIPLIER >> (64 - ARCH_FILTER_BITS);
+}
+
+/** Any countdown would do, since none remembers its past. Going by the stack keeps threads apart. */
+static inline uint64_t arch_countdown_index(const struct arch_call_frame *frame)
+{
+	return ((uint64_t)frame >> 16) * ARCH_MULTIPLIER >> (64 - ARCH_COUNTDOWN_BITS);
+}
+
+/** One more than the size, so that an empty block has its chance. */
+static inline uint64_t arch_sampled_bytes(uint64_t size_bytes)
+{
+	return (size_bytes << 16 >> 16) + 1;
+}
 
 static inline uint64_t arch_thread_pointer(void)
 {

@@ -4,6 +4,9 @@
 #include <sys/auxv.h>
 #include <sys/ptrace.h>
 #include <sys/ucontext.h>
+#include <sys/uio.h>
+
+enum { VECTOR_STATE_BYTES = 2688 };
 
 enum { USER_CODE_SEGMENT = 0x33, USER_STACK_SEGMENT = 0x2b, RED_ZONE_BYTES = 128, DEBUG_CONTROL = 7 };
 
@@ -29,6 +32,11 @@ void arch_set_pc(struct arch_regs *regs, remote_addr pc)
 remote_addr arch_sp(const struct arch_regs *regs)
 {
 	return regs->raw.rsp;
+}
+
+void arch_set_sp(struct arch_regs *regs, remote_addr sp)
+{
+	regs->raw.rsp = sp;
 }
 
 remote_addr arch_thread_pointer_of(const struct arch_regs *regs)
@@ -125,4 +133,22 @@ bool arch_watch_code(pid_t tid, const remote_addr *addresses, size_t count)
 		enabled |= 1ULL << 2 * i;
 	}
 	return set_debug_register(tid, DEBUG_CONTROL, enabled);
+}
+
+void arch_regs_to_dwarf(const struct arch_regs *regs, uint64_t dwarf[ARCH_DWARF_REGS])
+{
+	struct arch_kept_regs kept = arch_kept_of(regs);
+	arch_kept_to_dwarf(&kept, dwarf);
+	dwarf[ARCH_DWARF_SP] = regs->raw.rsp;
+	dwarf[ARCH_DWARF_PC] = regs->raw.rip;
+}
+
+void arch_all_registers(pid_t tid, const struct arch_regs *regs, GArray *words)
+{
+	uint64_t vectors[VECTOR_STATE_BYTES / sizeof(uint64_t)];
+	struct iovec room = { vectors, sizeof vectors };
+	g_array_append_vals(words, &regs->raw, sizeof regs->raw / sizeof *vectors);
+	// Within a system call that libc has made, they hold only what earlier calls have left.
+	if (tid && (long)regs->raw.orig_rax < 0 && ptrace(PTRACE_GETREGSET, tid, NT_X86_XSTATE, &room) == 0)
+		g_array_append_vals(words, vectors, (guint)(room.iov_len / sizeof *vectors));
 }

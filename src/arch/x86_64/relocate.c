@@ -176,6 +176,39 @@ const char *arch_entry_plan(const struct arch_code *code, struct remote_range fu
 	return obstacle;
 }
 
+bool arch_overhang_plan(const struct arch_code *code, struct remote_range function, GArray *taken,
+			struct arch_entry_plan *plan)
+{
+	*plan = (struct arch_entry_plan){ function.start, function.end - function.start, 0, true };
+	struct instruction instruction = { .next = function.start };
+	while (instruction.next < function.end)
+		if (!instruction_decode(code, instruction.next, &instruction) || !is_movable(&instruction) ||
+		    is_call(&instruction))
+			return false;
+	if (plan->displaced_bytes - 1 >= ARCH_JUMP_BYTES - 1 || instruction.next != function.end ||
+	    !instruction_ends_flow(&instruction) || !is_free(taken, function))
+		return false;
+	take(taken, function.start, ARCH_JUMP_BYTES);
+	return true;
+}
+
+struct remote_range arch_overhang_window(remote_addr entry, const uint8_t bytes[ARCH_JUMP_BYTES],
+					 size_t own_bytes)
+{
+	int32_t field = 0;
+	memcpy(&field, bytes + 1, sizeof field);
+	uint64_t width = 1ULL << 8 * (own_bytes - 1);
+	remote_addr start = entry + ARCH_JUMP_BYTES + align_down((uint64_t)field, width);
+	return (struct remote_range){ start, start + width };
+}
+
+void arch_far_jump(remote_addr to, uint8_t code[ARCH_FAR_JUMP_BYTES])
+{
+	static const uint8_t through_next_word[] = { 0xff, 0x25, 0, 0, 0, 0 };
+	memcpy(code, through_next_word, sizeof through_next_word);
+	memcpy(code + sizeof through_next_word, &to, sizeof to);
+}
+
 const char *arch_trap_plan(const struct arch_code *code, remote_addr entry, struct arch_entry_plan *plan)
 {
 	struct instruction instruction;
@@ -238,7 +271,8 @@ static void emit_call(struct emitter *emitter, const struct instruction *instruc
 	} else {
 		emit_copy(emitter, instruction);
 		// ff /2 is a call, ff /4 the jump with the same operand.
-		emitter->out->data[emitter->out->len - length + instruction->info.raw.modrm.offset] ^= (0x2 ^ 0x4) << 3;
+		emitter->out->data[emitter->out->len - length + instruction->info.raw.modrm.offset] ^=
+			(0x2 ^ 0x4) << 3;
 	}
 	emit(emitter, &instruction->next, sizeof instruction->next);
 }

@@ -12,7 +12,10 @@
 #define STUBS_BYTES 24
 #define HIDING_PLACE 32
 #define TAG 40
-#define DATA_BYTES 48
+#define COUNTDOWNS 48
+#define FILTER 56
+#define MULTIPLIER 64
+#define DATA_BYTES 80
 
 #define COOKIE 8
 #define ARGS 16
@@ -22,7 +25,11 @@
 /* A 32-bit field whose value stub.c supplies. */
 #define BLANK 0x7fffffff
 
-	.section .rodata
+/* As enum arch_entry_report and enum arch_wrapping. */
+#define REPORT_ARGS 1
+#define REPORT_REGISTERS 2
+#define WRAP_PLAIN 1
+#define WRAP_UNWINDABLE 2
 
 .macro label name
 	.globl \name
@@ -42,31 +49,36 @@
 	.endr
 .endm
 
-.macro begin name
-	.balign 16
-	label \name
-.L\name:
-	.skip DATA_BYTES
-	/* A probed function that ends in a jump to this one has reported the call already. */
+.macro push_kept
+	.irp reg, rbp, rbx, r12, r13, r14, r15
+	push %\reg
+	.endr
+.endm
+
+.macro report_entry name, report, sampled
+	.if \sampled
 	push %rax
-	mov 8(%rsp), %rax
-	sub .L\name + STUBS_START(%rip), %rax
-	cmp .L\name + STUBS_BYTES(%rip), %rax
+	mov %rdi, %rax
+.L\name\()_block:
+	imul .L\name + MULTIPLIER(%rip), %rax
+	shr $(64 - ARCH_FILTER_BITS), %rax
+	add .L\name + FILTER(%rip), %rax
+	cmpb $0, (%rax)
 	pop %rax
-	jb 9f
-.endm
-
-.macro end name
-9:
-	label \name\()_end
-.endm
-
-.macro report_entry name
+	je 2f
+	.endif
 	push_scratch
-	mov .L\name + TAG(%rip), %edi
+	mov .L\name + TAG(%rip), %rdi
 	mov %rsp, %rsi
+	.if \report == REPORT_REGISTERS
+	push_kept
 	call *.L\name + ENTER(%rip)
+	add $KEPT_BYTES, %rsp
+	.else
+	call *.L\name + ENTER(%rip)
+	.endif
 	pop_scratch
+2:
 .endm
 
 .macro save_args
@@ -79,22 +91,48 @@
 	mov %r9, ARGS + 40(%rsp)
 .endm
 
-.macro report_return name, frame_bytes, tag
+/* Skips the report until the countdown has run out. arch_sampled_bytes() and arch_countdown_index() say the same. */
+.macro count_down name
+	push %rax
+	push %rcx
+	mov BLANK(%rsp), %rcx
+.L\name\()_size:
+	imul BLANK(%rsp), %rcx
+	shl $16, %rcx
+	shr $16, %rcx
+	inc %rcx
+	lea 16(%rsp), %rax
+	shr $16, %rax
+	imul .L\name + MULTIPLIER(%rip), %rax
+	shr $(64 - ARCH_COUNTDOWN_BITS), %rax
+	shl $6, %rax
+	add .L\name + COUNTDOWNS(%rip), %rax
+	sub %rcx, (%rax)
+	pop %rcx
+	pop %rax
+	jg 3f
+.endm
+
+.macro report_return name, sampled, tag
+	.if \sampled
+	count_down \name
+	.endif
 	push_scratch
-	.irp reg, rbp, rbx, r12, r13, r14, r15
-	push %\reg
-	.endr
-	lea \frame_bytes(%rsp), %rdx
-	label \name\()_caller_sp
-	mov \tag, %edi
+	push_kept
+	lea BLANK(%rsp), %rdx
+.L\name\()_caller_sp:
+	mov \tag, %rdi
 	mov %rsp, %rsi
 	call *.L\name + LEAVE(%rip)
 	add $KEPT_BYTES, %rsp
 	pop_scratch
-	movq $0, COOKIE(%rsp)
+3:	movq $0, COOKIE(%rsp)
+	add $BLANK, %rsp
+.L\name\()_close:
+	ret
 .endm
 
-.macro wrap name
+.macro wrap_plain name, sampled
 	sub $ARCH_FRAME_BYTES, %rsp
 	save_args
 	mov ARCH_FRAME_BYTES + 8(%rsp), %rdi
@@ -102,50 +140,84 @@
 	mov %rdi, ARGS + 48(%rsp)
 	mov ARGS(%rsp), %rdi
 	call 9f
-	label \name\()_return
-	report_return \name, (KEPT_BYTES+SCRATCH_BYTES+ARCH_FRAME_BYTES+8), (.L\name+TAG)(%rip)
-	add $ARCH_FRAME_BYTES, %rsp
-	ret
+.L\name\()_return:
+	report_return \name, \sampled, (.L\name+TAG)(%rip)
 .endm
 
-	begin stub_enter
-	report_entry stub_enter
-	end stub_enter
-
-	begin stub_leave
-	wrap stub_leave
-	end stub_leave
-
-	begin stub_both
-	report_entry stub_both
-	wrap stub_both
-	end stub_both
-
-	/*
-	 * The function returns to a jump hidden in code whose CFI describes this frame. Several stubs can share that
-	 * jump, so the tag goes where a stack argument would.
-	 */
-	begin stub_unwindable
+/*
+ * The function returns to a jump hidden in code whose CFI describes this frame. Several stubs can share that
+ * jump, so the tag goes where a stack argument would.
+ */
+.macro wrap_unwindable name, sampled
 	sub $BLANK, %rsp
-	label stub_unwindable_open
+.L\name\()_open:
 	.irp reg, rbx, rbp, r12, r13, r14, r15
 	mov %\reg, BLANK(%rsp)
 	.endr
 	lea BLANK(%rsp), %rbp
 	save_args
-	pushq .Lstub_unwindable + TAG(%rip)
+	pushq .L\name + TAG(%rip)
 	popq (%rsp)
 	/* Calling keeps the processor's return predictions in step for the frames above. */
 	call 1f
-	label stub_unwindable_return
+.L\name\()_return:
 	mov BLANK(%rsp), %rbp
-	report_return stub_unwindable, BLANK, (KEPT_BYTES+SCRATCH_BYTES)(%rsp)
-	add $BLANK, %rsp
-	label stub_unwindable_close
-	ret
-1:	pushq .Lstub_unwindable + HIDING_PLACE(%rip)
+	report_return \name, \sampled, (KEPT_BYTES+SCRATCH_BYTES)(%rsp)
+1:	pushq .L\name + HIDING_PLACE(%rip)
 	popq (%rsp)
-	end stub_unwindable
+.endm
+
+/* One template, and its row of stub_templates (struct stub_template). */
+.macro template name, report, wrapping, sampled
+	.section .rodata
+	.balign 16
+.L\name:
+	.skip DATA_BYTES
+	/* A probed function that ends in a jump to this one has reported the call already. */
+	push %rax
+	mov 8(%rsp), %rax
+	sub .L\name + STUBS_START(%rip), %rax
+	cmp .L\name + STUBS_BYTES(%rip), %rax
+	pop %rax
+	jb 9f
+	.if \report
+	report_entry \name, \report, \sampled
+	.endif
+	.if \wrapping == WRAP_PLAIN
+	wrap_plain \name, \sampled
+	.elseif \wrapping == WRAP_UNWINDABLE
+	wrap_unwindable \name, \sampled
+	.endif
+9:
+.L\name\()_end:
+	.section .data.rel.ro, "aw"
+	.quad .L\name
+	.irp part, end, block, open, return, size, caller_sp, close
+	part_offset \name, \part
+	.endr
+	.long 0
+.endm
+
+.macro part_offset name, part
+	.ifdef .L\name\()_\part
+	.long .L\name\()_\part - .L\name
+	.else
+	.long 0
+	.endif
+.endm
+
+	.section .data.rel.ro, "aw"
+	.balign 8
+	label stub_templates
+	.irp report, 0, 1, 2
+	.irp wrapping, 0, 1, 2
+	.irp sampled, 0, 1
+	template stub\report\wrapping\sampled, \report, \wrapping, \sampled
+	.endr
+	.endr
+	.endr
+
+	.section .rodata
 
 	/* Nothing here touches the stack or the flags. */
 	label injector
@@ -169,5 +241,17 @@
 	label injector_name
 	.asciz "memspy"
 	label injector_end
+
+	label arch_continuation_code
+	syscall
+	test %rax, %rax
+	jns 1f
+	xor %eax, %eax
+1:	pop %rcx
+	add %rcx, %rax
+	pop %rsi
+	pop %rdx
+	ret $(256 + 128) /* the spare bytes and the red zone */
+	.org arch_continuation_code + 32, 0xcc
 
 	.section .note.GNU-stack, "", @progbits

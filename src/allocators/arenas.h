@@ -1,0 +1,149 @@
+/* Arenas and their operations, in the same terms for every allocator. */
+#pragma once
+
+#include "allocators/tally.h"
+
+/** In the order of jemalloc's table of hooks. */
+enum extent_operation {
+	EXTENT_ALLOC,
+	EXTENT_DALLOC,
+	EXTENT_DESTROY,
+	EXTENT_COMMIT,
+	EXTENT_DECOMMIT,
+	EXTENT_PURGE_LAZY,
+	EXTENT_PURGE_FORCED,
+	EXTENT_SPLIT,
+	EXTENT_MERGE,
+	EXTENT_OPERATIONS,
+};
+enum extent_purpose { PURPOSE_NONE, PURPOSE_METADATA, PURPOSE_GROWTH, PURPOSE_EXACT, EXTENT_PURPOSES };
+enum extent_cause {
+	CAUSE_ALLOCATION,
+	CAUSE_FREE,
+	CAUSE_DECAY,
+	CAUSE_BACKGROUND,
+	CAUSE_EXPLICIT,
+	EXTENT_CAUSES
+};
+/** The in/out flags of an alloc hook. */
+enum { FLAG_ZERO_IN = 1, FLAG_COMMIT_IN = 2, FLAG_ZERO_OUT = 4, FLAG_COMMIT_OUT = 8, FLAGS_KNOWN = 16 };
+
+/** Each ends with NULL. */
+extern const char *const operation_names[], *const purpose_names[], *const cause_names[];
+
+/** In place of an index: glibc's blocks that have a mapping of their own, and whatever could not be placed. */
+enum { ARENA_MMAPPED = -2, ARENA_UNKNOWN = -1 };
+
+struct extent_event {
+	uint64_t ms;
+	remote_addr address;
+	uint64_t size_bytes;
+	uint64_t alignment;     /* asked of an alloc hook */
+	int64_t resident_bytes; /* of the range, just before a release; negative if not known */
+	const char *allocator;
+	const char *call; /* what the application had called; NULL if that is not known */
+	uint32_t tid;
+	uint32_t node; /* the application's stack */
+	int32_t arena;
+	uint8_t operation, purpose, cause, flags;
+	bool from_hook, ok;
+};
+
+static inline bool operation_releases(enum extent_operation operation)
+{
+	return operation != EXTENT_ALLOC && operation != EXTENT_COMMIT && operation < EXTENT_SPLIT;
+}
+
+enum extent_state {
+	STATE_ACTIVE,
+	STATE_DIRTY,
+	STATE_MUZZY,
+	STATE_RETAINED,
+	STATE_RESERVED,
+	STATE_METADATA,
+	STATE_HEAP,
+	EXTENT_STATES
+};
+
+struct extent {
+	struct remote_range range;
+	uint8_t state;
+};
+
+struct size_class {
+	uint64_t blocks, slots, slabs;
+	uint64_t live_bytes, resident_bytes, pinned_bytes;
+};
+
+enum arena_figure {
+	ARENA_RESERVED,
+	ARENA_COMMITTED,
+	ARENA_RESIDENT,
+	ARENA_ACTIVE,
+	ARENA_DIRTY,
+	ARENA_MUZZY,
+	ARENA_RETAINED,
+	ARENA_METADATA,
+	ARENA_ABANDONED,
+	ARENA_LIVE,
+	ARENA_FREE,
+	ARENA_CACHED,
+	ARENA_PINNED,
+	ARENA_RETURNABLE,
+	ARENA_THREADS,
+	ARENA_DIRTY_DECAY_MS,
+	ARENA_MUZZY_DECAY_MS,
+	ARENA_IDLE_MS, /* since its decay last advanced */
+	ARENA_FIGURES,
+};
+#define FIGURE_UNKNOWN INT64_MIN
+
+struct arena {
+	const char *allocator;
+	int32_t index;
+	int64_t figures[ARENA_FIGURES];
+	remote_addr hook_table; /* 0 unless it has one of the application's */
+	remote_addr hooks[EXTENT_OPERATIONS];
+	GArray *extents; /* struct extent; neighbours in one state are joined */
+	GArray *classes; /* struct size_class, by class_index(); most are empty */
+};
+
+/** What the readers of one process fill in. */
+struct reading {
+	struct tally tally;
+	GPtrArray *arenas;
+	GPtrArray *notes; /* each says what is wrong with the figures, in a sentence */
+	bool partial;
+	/** If set, told of each block that an allocator has handed out, and of each that has turned out to be
+	 * cached. */
+	void (*block_found)(void *data, struct remote_range block, bool cached);
+	void *data;
+};
+
+/** With the figures in the mask @measured at 0, and the others unknown. */
+struct arena *reading_add_arena(struct reading *reading, const char *allocator, int32_t index,
+				uint32_t measured);
+void arena_free(void *arena);
+void arena_add_extent(struct arena *arena, struct remote_range range, enum extent_state state);
+/** Claims for @arena, and returns, what is resident of @range. */
+uint64_t arena_claim(struct reading *reading, struct arena *arena, struct remote_range range,
+		     enum ledger_row row);
+/** Says once that the figures are incomplete, and why. */
+void reading_fall_short(struct reading *reading, const char *format, ...) G_GNUC_PRINTF(2, 3);
+
+/** Classes are 8 bytes apart up to 128, and then four to each doubling, which includes all of jemalloc's. */
+enum { CLASS_COUNT = 16 + 4 * 41 };
+unsigned class_index(uint64_t size_bytes);
+uint64_t class_size(unsigned index);
+struct size_class *arena_class(struct arena *arena, uint64_t size_bytes);
+
+/** A way to read the target that brings no page in. */
+struct peeker {
+	bool (*read)(void *data, remote_addr address, void *buffer, size_t size_bytes);
+	void *data;
+};
+
+struct peeker peeker_of_target(const struct target *target);
+struct peeker peeker_of_residency(struct residency *residency);
+/** 0 if it cannot be read. */
+uint64_t peek_word(const struct peeker *peeker, remote_addr address);

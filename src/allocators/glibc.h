@@ -1,0 +1,33 @@
+/*
+ * glibc's malloc, from 2.31 on, found with no symbols. Every pointer and size in it may be wrong, or be
+ * changing.
+ */
+#pragma once
+
+#include "allocators/arenas.h"
+
+enum { GLIBC_HEAP_BYTES = 64 << 20, CHUNK_HEADER_BYTES = 16, CHUNK_MIN_BYTES = 32 };
+enum { CHUNK_FOLLOWS_USED = 1, CHUNK_IS_MMAPPED = 2, CHUNK_IN_THREAD_ARENA = 4, CHUNK_FLAGS = 15 };
+
+/** Adds its arenas to @reading. False if there is none among the variables in @data. */
+bool glibc_read(struct remote_range data, struct reading *reading);
+/** The arena of the thread heap at @heap, counting in the order of creation; or ARENA_UNKNOWN. */
+int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range data, remote_addr heap);
+
+static inline uint64_t glibc_block_bytes(uint64_t size_bytes)
+{
+	return MAX(align_up(size_bytes + sizeof(uint64_t), CHUNK_HEADER_BYTES), CHUNK_MIN_BYTES);
+}
+
+/* glibc_chunks.c */
+
+/** Chunks that follow each other with no gap. */
+struct chunk_row {
+	struct arena *arena;
+	struct remote_range range; /* from the first chunk to the end of the last */
+	remote_addr top;           /* the last chunk, if that is the arena's top; else 0 */
+	const GArray *fast;        /* the chunks in the arena's fast bins, by address */
+};
+
+/** Accounts for each chunk. Appends to @caches the address of each that has the size of a thread's cache. */
+void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GArray *caches);

@@ -1,0 +1,169 @@
+/* Walks the chunks of one of glibc's heaps, by their sizes. */
+#include "allocators/glibc.h"
+
+#include <string.h>
+
+enum { WINDOW_BYTES = 256 << 10, FREE_HEADER_BYTES = 48, CHAIN_FOR_TRUST = 6 };
+/** A thread's cache has 64 or, from 2.42, 76 counts and lists. */
+enum { SMALL_CACHE_BYTES = 0x290, LARGE_CACHE_BYTES = 0x300 };
+
+struct walk {
+	struct reading *reading;
+	const struct chunk_row *row;
+	uint8_t *bytes;
+	struct remote_range window;
+	size_t read_bytes;
+	guint next_fast;
+	struct remote_range run; /* of chunks that are all in use, or all free */
+	bool run_is_free;
+};
+
+/** The size field of the chunk at @chunk, with its flags; 0 if that is not resident. */
+static uint64_t size_field(struct walk *walk, remote_addr chunk)
+{
+	remote_addr at = chunk + sizeof(uint64_t);
+	if (!range_contains(walk->window, at)) {
+		// Small chunks are read in bulk, large ones a header at a time.
+		bool near = at - walk->window.end < 2 * (uint64_t)ARCH_PAGE_BYTES;
+		walk->read_bytes = near ? MIN(4 * walk->read_bytes, WINDOW_BYTES) : ARCH_PAGE_BYTES / 16;
+		walk->window = (struct remote_range){ at, at + MIN(walk->read_bytes,
+								   MAX(walk->row->range.end, at + 8) - at) };
+		residency_read(walk->reading->tally.residency, at, walk->bytes, walk->window.end - at);
+	}
+	uint64_t field = 0;
+	memcpy(&field, walk->bytes + (at - walk->window.start), sizeof field);
+	return field;
+}
+
+static remote_addr row_end(const struct chunk_row *row)
+{
+	return row->top ? row->top : row->range.end;
+}
+
+static bool is_plausible(const struct chunk_row *row, remote_addr chunk, uint64_t field)
+{
+	uint64_t size_bytes = field & ~(uint64_t)CHUNK_FLAGS;
+	uint64_t forbidden = CHUNK_IS_MMAPPED | 8 | (row->arena->index ? 0 : CHUNK_IN_THREAD_ARENA);
+	return !(field & forbidden) && size_bytes >= CHUNK_MIN_BYTES && size_bytes <= row_end(row) - chunk;
+}
+
+/** What malloc_trim() does with a free chunk: it keeps the header and gives back the whole pages behind that.
+ */
+static void add_free_run(struct walk *walk, struct remote_range run, bool is_top)
+{
+	struct arena *arena = walk->row->arena;
+	remote_addr first = MIN(align_up(run.start + FREE_HEADER_BYTES, ARCH_PAGE_BYTES), run.end);
+	struct remote_range pages = { first, MAX(first, align_down(run.end, ARCH_PAGE_BYTES)) };
+	uint64_t resident_bytes = arena_claim(walk->reading, arena, pages, ROW_RETURNABLE);
+	// It leaves the top of a thread's arena alone. Only free() shrinks that.
+	if (!is_top || arena->index == 0)
+		arena->figures[ARENA_RETURNABLE] += (int64_t)resident_bytes;
+	arena_claim(walk->reading, arena, (struct remote_range){ run.start, pages.start }, ROW_PINNED);
+	arena_claim(walk->reading, arena, (struct remote_range){ pages.end, run.end }, ROW_PINNED);
+	arena->figures[ARENA_FREE] += (int64_t)(run.end - run.start);
+}
+
+static void end_run(struct walk *walk, remote_addr next_start)
+{
+	if (walk->run_is_free) {
+		add_free_run(walk, walk->run, false);
+	} else {
+		arena_claim(walk->reading, walk->row->arena, walk->run, ROW_LIVE);
+		walk->row->arena->figures[ARENA_LIVE] += (int64_t)(walk->run.end - walk->run.start);
+	}
+	walk->run = (struct remote_range){ next_start, next_start };
+}
+
+static bool is_in_fast_bin(struct walk *walk, remote_addr chunk)
+{
+	const GArray *fast = walk->row->fast;
+	while (walk->next_fast < fast->len && g_array_index(fast, remote_addr, walk->next_fast) < chunk)
+		walk->next_fast++;
+	return walk->next_fast < fast->len && g_array_index(fast, remote_addr, walk->next_fast) == chunk;
+}
+
+static void add_chunk(struct walk *walk, struct remote_range chunk, bool is_free, GArray *caches)
+{
+	if (is_free != walk->run_is_free)
+		end_run(walk, chunk.start);
+	walk->run.end = chunk.end;
+	walk->run_is_free = is_free;
+	if (is_free)
+		return;
+	uint64_t size_bytes = chunk.end - chunk.start;
+	struct size_class *class = arena_class(walk->row->arena, size_bytes);
+	class->blocks++;
+	class->live_bytes += size_bytes;
+	if (size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES)
+		g_array_append_val(caches, chunk);
+	// A block runs on into the first word of the next chunk.
+	if (walk->reading->block_found)
+		walk->reading->block_found(
+			walk->reading->data,
+			(struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end + sizeof(uint64_t) },
+			false);
+}
+
+static bool starts_a_chain(struct walk *walk, remote_addr chunk)
+{
+	struct peeker peeker = peeker_of_residency(walk->reading->tally.residency);
+	for (int count = 0; count < CHAIN_FOR_TRUST && chunk != row_end(walk->row); count++) {
+		uint64_t field = count ? peek_word(&peeker, chunk + sizeof field) : size_field(walk, chunk);
+		if (!is_plausible(walk->row, chunk, field))
+			return false;
+		chunk += field & ~(uint64_t)CHUNK_FLAGS;
+	}
+	return true;
+}
+
+/** The next place after @chunk from which sizes lead on, or the end. */
+static remote_addr find_the_thread_again(struct walk *walk, remote_addr chunk)
+{
+	struct remote_range rest = { chunk + CHUNK_HEADER_BYTES, row_end(walk->row) };
+	for_each_page (step, &walk->reading->tally, rest)
+		for (remote_addr at = step.start;
+		     at < step.end && !walk->reading->tally.residency->is_abandoned; at += CHUNK_HEADER_BYTES)
+			if (starts_a_chain(walk, at))
+				return at;
+	return rest.end;
+}
+
+void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GArray *caches)
+{
+	g_autofree uint8_t *bytes = g_malloc(WINDOW_BYTES);
+	struct walk walk = { reading, row, bytes, .read_bytes = ARCH_PAGE_BYTES,
+			     .run = { row->range.start, row->range.start } };
+	remote_addr chunk = row->range.start, end = row_end(row);
+	for (uint64_t field = size_field(&walk, chunk); chunk < end;) {
+		if (is_plausible(row, chunk, field)) {
+			remote_addr next = chunk + (field & ~(uint64_t)CHUNK_FLAGS);
+			field = size_field(&walk, next);
+			// A header that is not there says nothing of the chunk before it.
+			bool is_free = (field && !(field & CHUNK_FOLLOWS_USED)) || is_in_fast_bin(&walk, chunk);
+			add_chunk(&walk, (struct remote_range){ chunk, next }, is_free, caches);
+			chunk = next;
+			continue;
+		}
+		// Two headers with no chunks fence off the end of a heap, and what the program has taken by
+		// sbrk().
+		bool at_fence = (field & ~(uint64_t)CHUNK_FLAGS) == CHUNK_HEADER_BYTES ||
+				end - chunk <= CHUNK_MIN_BYTES;
+		struct remote_range skipped = { chunk, find_the_thread_again(&walk, chunk) };
+		if (!at_fence) {
+			reading_fall_short(
+				reading,
+				"Part of glibc's arena %d could not be followed: it was changing, is in swap, "
+				"or is corrupt. That part is unexplained.",
+				row->arena->index);
+			arena_claim(reading, row->arena, skipped, ROW_UNEXPLAINED);
+		} else if (skipped.end - skipped.start < ARCH_PAGE_BYTES) {
+			arena_claim(reading, row->arena, skipped, ROW_METADATA);
+		}
+		end_run(&walk, chunk = skipped.end);
+		field = size_field(&walk, chunk);
+	}
+	if (!walk.run_is_free || !row->top)
+		end_run(&walk, end);
+	if (row->top)
+		add_free_run(&walk, (struct remote_range){ walk.run.start, row->range.end }, true);
+}

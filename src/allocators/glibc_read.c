@@ -1,0 +1,373 @@
+/* Finds glibc's arenas, their heaps and bins, the threads' caches, and the blocks that have a mapping each. */
+#include "allocators/glibc.h"
+
+#include <string.h>
+
+/* Within an arena. Its start has varied, so these count from its last bin, which is always empty. */
+enum {
+	WORD = sizeof(uint64_t),
+	FAST_BINS = 10,
+	TOP_FROM_LAST_BIN = -254 * WORD,
+	FAST_FROM_LAST_BIN = TOP_FROM_LAST_BIN - FAST_BINS * WORD,
+	NEXT_FROM_LAST_BIN = 4 * WORD,
+	END_FROM_LAST_BIN = 9 * WORD,
+	MAX_LAST_BIN_AT = 2128,
+};
+enum { MAX_ARENAS = 8192, MAX_CACHED_SIZES = 76, SMALL_CACHED_SIZES = 64, MAX_CACHED_CHUNKS = UINT16_MAX };
+
+struct arena_tail {
+	uint64_t next, next_free, threads, system_bytes, most_system_bytes;
+};
+
+struct heap_header {
+	uint64_t arena, older, size_bytes, accessible_bytes;
+};
+
+static const uint32_t measured = 1U << ARENA_RESERVED | 1U << ARENA_COMMITTED | 1U << ARENA_RESIDENT |
+				 1U << ARENA_LIVE | 1U << ARENA_FREE | 1U << ARENA_CACHED | 1U << ARENA_PINNED |
+				 1U << ARENA_RETURNABLE;
+
+struct survey_of_glibc {
+	struct reading *reading;
+	struct peeker peeker;
+	struct remote_range data;
+	GArray *caches;    /* struct remote_range: chunks that may be threads' caches */
+	GHashTable *heaps; /* a thread heap's address to its arena */
+	struct arena *main;
+	struct remote_range main_heap;
+};
+
+/** An empty bin points, both ways, to where a chunk with those two pointers would start. */
+static bool is_empty_bin(remote_addr address, const uint64_t *words)
+{
+	return words[0] == address - CHUNK_HEADER_BYTES && words[1] == words[0];
+}
+
+/** The last bin of the arena at @address, or 0. */
+static remote_addr find_last_bin(const struct peeker *peeker, remote_addr address)
+{
+	uint64_t words[MAX_LAST_BIN_AT / WORD + 2];
+	peeker->read(peeker->data, address, words, sizeof words);
+	for (size_t i = MAX_LAST_BIN_AT / WORD; i > -TOP_FROM_LAST_BIN / WORD; i--)
+		if (is_empty_bin(address + i * WORD, words + i))
+			return address + i * WORD;
+	return 0;
+}
+
+/** Lists the arenas from the one whose last bin is @last_bin to the main one, newest first. False if it is no
+ * ring. */
+static bool follow_ring(const struct peeker *peeker, struct remote_range data, remote_addr last_bin,
+			GArray *arenas)
+{
+	for (remote_addr arena;
+	     arenas->len < MAX_ARENAS && (arena = peek_word(peeker, last_bin + NEXT_FROM_LAST_BIN));) {
+		g_array_append_val(arenas, arena);
+		if (range_contains(data, arena))
+			return true;
+		if (!(last_bin = find_last_bin(peeker, arena)))
+			break;
+	}
+	return false;
+}
+
+int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range data, remote_addr heap)
+{
+	g_autoptr(GArray) older = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	remote_addr arena = peek_word(peeker, heap), last_bin = arena ? find_last_bin(peeker, arena) : 0;
+	return last_bin && follow_ring(peeker, data, last_bin, older) ? (int32_t)older->len : ARENA_UNKNOWN;
+}
+
+/** Fills @arenas, the main one last, and returns that one's last bin; or 0. */
+static remote_addr find_arenas(struct survey_of_glibc *survey, GArray *arenas)
+{
+	struct tally *tally = &survey->reading->tally;
+	for_each_page (step, tally, survey->data) {
+		uint64_t words[ARCH_PAGE_BYTES / WORD + 4];
+		if (step.run->state != PAGES_ANONYMOUS)
+			continue;
+		residency_read(tally->residency, step.start, words, sizeof words);
+		for (size_t i = 0; i < (step.end - step.start) / WORD; i++) {
+			remote_addr bin = step.start + i * WORD;
+			if (!is_empty_bin(bin, words + i) ||
+			    is_empty_bin(bin + 2 * (uint64_t)WORD, words + i + 2))
+				continue;
+			g_array_set_size(arenas, 0);
+			bool whole = follow_ring(&survey->peeker, survey->data, bin, arenas);
+			if (whole && find_last_bin(&survey->peeker,
+						   g_array_index(arenas, remote_addr, arenas->len - 1)) == bin)
+				return bin;
+		}
+	}
+	return 0;
+}
+
+/** Reads the link in a chunk of @size_bytes. False if there is no such chunk at @chunk. */
+static bool read_link(const struct survey_of_glibc *survey, remote_addr chunk, uint64_t size_bytes,
+		      uint64_t *link)
+{
+	uint64_t words[2];
+	bool fits = chunk % CHUNK_HEADER_BYTES == 0 &&
+		    survey->peeker.read(survey->peeker.data, chunk + WORD, words, sizeof words) &&
+		    (words[0] & ~(uint64_t)CHUNK_FLAGS) == size_bytes;
+	*link = fits ? words[1] : *link;
+	return fits;
+}
+
+/** Appends the chunks of a list that links blocks at @link_offset from their chunks. False if one is not of
+ * @size_bytes. */
+static bool follow_list(const struct survey_of_glibc *survey, remote_addr first, uint64_t link_offset,
+			uint64_t size_bytes, uint64_t limit, GArray *chunks)
+{
+	remote_addr mark = 0;
+	uint64_t link = first, mask = 0;
+	for (uint64_t count = 1; link && link != mask; count++) {
+		// From 2.32, a link is mixed with the address at which it is stored.
+		remote_addr chunk = (link ^ mask) - link_offset;
+		if (!read_link(survey, chunk, size_bytes, &link) &&
+		    !read_link(survey, chunk = link - link_offset, size_bytes, &link))
+			return false;
+		// Comparing with a mark that moves at each power of two finds a cycle.
+		if (count > limit || chunk == mark)
+			return false;
+		mark = count & (count - 1) ? mark : chunk;
+		mask = (chunk + CHUNK_HEADER_BYTES) >> 12;
+		g_array_append_val(chunks, chunk);
+	}
+	return true;
+}
+
+static int by_address(const void *left, const void *right)
+{
+	remote_addr a = *(const remote_addr *)left, b = *(const remote_addr *)right;
+	return (a > b) - (a < b);
+}
+
+static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_addr arena, remote_addr last_bin,
+				int32_t index)
+{
+	GArray *chunks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	remote_addr bins = last_bin + (uint64_t)FAST_FROM_LAST_BIN;
+	// 2.43 has none.
+	for (uint64_t i = 0; bins > arena && i < FAST_BINS; i++)
+		if (!follow_list(survey, peek_word(&survey->peeker, bins + i * WORD), 0,
+				 CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, UINT32_MAX, chunks))
+			reading_fall_short(
+				survey->reading,
+				"A fast bin of glibc's arena %d was changing or is corrupt, so some free "
+				"blocks count as live.",
+				index);
+	g_array_sort(chunks, by_address);
+	return chunks;
+}
+
+static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row, struct remote_range heap,
+		     uint64_t reserved_bytes)
+{
+	struct arena *arena = row->arena;
+	arena->figures[ARENA_RESERVED] += (int64_t)reserved_bytes;
+	arena->figures[ARENA_COMMITTED] += (int64_t)(heap.end - heap.start);
+	arena_add_extent(arena, heap, STATE_HEAP);
+	arena_claim(survey->reading, arena, (struct remote_range){ heap.start, row->range.start },
+		    ROW_METADATA);
+	glibc_walk_chunks(survey->reading, row, survey->caches);
+}
+
+static void read_main_heap(struct survey_of_glibc *survey, struct chunk_row *row, uint64_t system_bytes)
+{
+	const struct maps *list = survey->reading->tally.residency->maps;
+	remote_addr end = row->top + (peek_word(&survey->peeker, row->top + WORD) & ~(uint64_t)CHUNK_FLAGS);
+	const struct mapping *last = maps_find(list, row->top), *first = last;
+	if (!last) {
+		reading_fall_short(
+			survey->reading,
+			"The top of glibc's main arena is not mapped: it was changing, or is corrupt.");
+		return;
+	}
+	while (first > list->rows && first[-1].range.end == first->range.start &&
+	       strcmp(first[-1].path, last->path) == 0 && *last->path)
+		first--;
+	if (end <= row->top || !maps_find(list, end - 1)) {
+		reading_fall_short(survey->reading,
+				   "The top of glibc's main arena was changing, or is corrupt.");
+		end = last->range.end;
+	}
+	survey->main_heap =
+		(struct remote_range){ MIN(end - MIN(system_bytes, end - first->range.start), row->top), end };
+	if (end - survey->main_heap.start < system_bytes)
+		reading_fall_short(
+			survey->reading,
+			"glibc's main arena is not in one piece, and only its newest part was read.");
+	row->range = (struct remote_range){ align_up(survey->main_heap.start, CHUNK_HEADER_BYTES), end };
+	add_heap(survey, row, survey->main_heap, end - survey->main_heap.start);
+}
+
+static void read_thread_heaps(struct survey_of_glibc *survey, struct chunk_row *row, remote_addr arena,
+			      remote_addr last_bin)
+{
+	uint64_t header_bytes = arena % GLIBC_HEAP_BYTES;
+	struct heap_header header;
+	for (remote_addr heap = align_down(row->top, GLIBC_HEAP_BYTES); heap;
+	     heap = header.older, row->top = 0) {
+		if (heap % GLIBC_HEAP_BYTES ||
+		    !survey->peeker.read(survey->peeker.data, heap, &header, sizeof header) ||
+		    header.arena != arena || header.size_bytes > GLIBC_HEAP_BYTES ||
+		    header.size_bytes < ARCH_PAGE_BYTES || (row->top && row->top >= heap + header.size_bytes) ||
+		    !g_hash_table_insert(survey->heaps, GSIZE_TO_POINTER(heap), row->arena)) {
+			reading_fall_short(survey->reading,
+					   "A heap of glibc's arena %d was changing, or is corrupt.",
+					   row->arena->index);
+			return;
+		}
+		remote_addr first =
+			heap + header_bytes == arena ? last_bin + END_FROM_LAST_BIN : heap + header_bytes;
+		struct remote_range used = { heap, heap + header.size_bytes },
+				    spare = { used.end, heap + GLIBC_HEAP_BYTES };
+		row->range = (struct remote_range){ align_up(first, CHUNK_HEADER_BYTES), used.end };
+		add_heap(survey, row, used, GLIBC_HEAP_BYTES);
+		arena_add_extent(row->arena, spare, STATE_RESERVED);
+		// Only the rest of a huge page can be resident there.
+		arena_claim(survey->reading, row->arena, spare, ROW_RETURNABLE);
+	}
+}
+
+static void read_arena(struct survey_of_glibc *survey, remote_addr address, int32_t index)
+{
+	remote_addr last_bin = find_last_bin(&survey->peeker, address);
+	struct arena_tail tail;
+	if (!last_bin ||
+	    !survey->peeker.read(survey->peeker.data, last_bin + NEXT_FROM_LAST_BIN, &tail, sizeof tail))
+		return;
+	struct arena *arena = reading_add_arena(survey->reading, "glibc", index, measured);
+	arena->figures[ARENA_THREADS] = (int64_t)tail.threads;
+	g_autoptr(GArray) fast = list_fast_chunks(survey, address, last_bin, index);
+	struct chunk_row row = { .arena = arena,
+				 .top = peek_word(&survey->peeker, last_bin + (uint64_t)TOP_FROM_LAST_BIN),
+				 .fast = fast };
+	if (index > 0) {
+		read_thread_heaps(survey, &row, address, last_bin);
+		return;
+	}
+	survey->main = arena;
+	struct remote_range variable = { address, last_bin + END_FROM_LAST_BIN };
+	arena_claim(survey->reading, arena, variable, ROW_METADATA);
+	arena_add_extent(arena, variable, STATE_METADATA);
+	if (tail.system_bytes)
+		read_main_heap(survey, &row, tail.system_bytes);
+}
+
+static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, uint64_t size_bytes)
+{
+	struct arena *arena =
+		range_contains(survey->main_heap, start)
+			? survey->main
+			: g_hash_table_lookup(survey->heaps,
+					      GSIZE_TO_POINTER(align_down(start, GLIBC_HEAP_BYTES)));
+	struct size_class *class = arena ? arena_class(arena, size_bytes) : NULL;
+	if (!class || !class->blocks || class->live_bytes < size_bytes)
+		return;
+	class->blocks--;
+	class->live_bytes -= size_bytes;
+	struct reading *reading = survey->reading;
+	arena->figures[ARENA_PINNED] += (int64_t)tally_unclaim_live(
+		&reading->tally, (struct remote_range){ start, start + size_bytes });
+	arena->figures[ARENA_LIVE] -= (int64_t)size_bytes;
+	arena->figures[ARENA_CACHED] += (int64_t)size_bytes;
+	if (reading->block_found)
+		reading->block_found(reading->data,
+				     (struct remote_range){ start + CHUNK_HEADER_BYTES, start + size_bytes },
+				     true);
+}
+
+/** A cache has counts and then lists, and nothing else would have lists of just those sizes. */
+static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk)
+{
+	size_t sizes = (chunk.end - chunk.start - WORD) / (sizeof(uint16_t) + WORD);
+	uint16_t counts[SMALL_CACHED_SIZES];
+	uint64_t lists[SMALL_CACHED_SIZES];
+	remote_addr block = chunk.start + CHUNK_HEADER_BYTES;
+	if (!survey->peeker.read(survey->peeker.data, block + sizes * sizeof(uint16_t), lists, sizeof lists) ||
+	    !survey->peeker.read(survey->peeker.data, block, counts, sizeof counts))
+		return;
+	g_autoptr(GArray) chunks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	guint ends[SMALL_CACHED_SIZES];
+	for (size_t i = 0; i < SMALL_CACHED_SIZES; i++) {
+		guint before = chunks->len;
+		// From 2.42 the counts are of the room that is left.
+		if (!follow_list(survey, lists[i], CHUNK_HEADER_BYTES, CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES,
+				 MAX_CACHED_CHUNKS, chunks) ||
+		    (sizes < MAX_CACHED_SIZES && chunks->len - before != counts[i]))
+			return;
+		ends[i] = chunks->len;
+	}
+	for (guint at = 0, i = 0; i < SMALL_CACHED_SIZES; i++)
+		for (; at < ends[i]; at++)
+			count_as_cached(survey, g_array_index(chunks, remote_addr, at),
+					CHUNK_MIN_BYTES + (uint64_t)i * CHUNK_HEADER_BYTES);
+}
+
+/** No list has these, and the kernel joins their mappings. So each page that nobody has claimed may start one.
+ */
+static void read_mmapped_chunks(struct survey_of_glibc *survey)
+{
+	struct reading *reading = survey->reading;
+	const struct maps *list = reading->tally.residency->maps;
+	struct arena *arena = NULL;
+	remote_addr done_to = 0;
+	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++) {
+		if (row->inode || !row->writable || row->executable ||
+		    (*row->path && !g_str_has_prefix(row->path, "[anon")))
+			continue;
+		for_each_page (step, &reading->tally, row->range) {
+			uint64_t header[2];
+			if (step.start < done_to || step.page->rest ||
+			    page_unclaimed_bytes(step.page) < ARCH_PAGE_BYTES ||
+			    !survey->peeker.read(survey->peeker.data, step.start, header, sizeof header) ||
+			    header[0] || header[1] % ARCH_PAGE_BYTES != CHUNK_IS_MMAPPED)
+				continue;
+			uint64_t size_bytes = header[1] - CHUNK_IS_MMAPPED;
+			const struct mapping *last = row;
+			while (last + 1 < list->rows + list->count &&
+			       last->range.end - step.start < size_bytes &&
+			       last[1].range.start == last->range.end && !last[1].inode)
+				last++;
+			if (!size_bytes || size_bytes > last->range.end - step.start)
+				continue;
+			struct remote_range chunk = { step.start, done_to = step.start + size_bytes };
+			arena = arena ? arena : reading_add_arena(reading, "glibc", ARENA_MMAPPED, measured);
+			const enum arena_figure counted_in[] = { ARENA_RESERVED, ARENA_COMMITTED, ARENA_LIVE };
+			for (size_t i = 0; i < G_N_ELEMENTS(counted_in); i++)
+				arena->figures[counted_in[i]] += (int64_t)size_bytes;
+			struct size_class *class = arena_class(arena, size_bytes);
+			class->blocks++;
+			class->live_bytes += size_bytes;
+			arena_claim(reading, arena, chunk, ROW_LIVE);
+			arena_add_extent(arena, chunk, STATE_ACTIVE);
+			if (reading->block_found)
+				reading->block_found(
+					reading->data,
+					(struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end },
+					false);
+		}
+	}
+}
+
+bool glibc_read(struct remote_range data, struct reading *reading)
+{
+	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	g_autoptr(GArray) caches = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
+	g_autoptr(GHashTable) heaps = g_hash_table_new(NULL, NULL);
+	struct survey_of_glibc survey = { .reading = reading,
+					  .peeker = peeker_of_residency(reading->tally.residency),
+					  .data = data,
+					  .caches = caches,
+					  .heaps = heaps };
+	if (!find_arenas(&survey, arenas))
+		return false;
+	for (guint index = 0; index < arenas->len; index++)
+		read_arena(&survey, g_array_index(arenas, remote_addr, arenas->len - 1 - index),
+			   (int32_t)index);
+	for (guint i = 0; i < caches->len; i++)
+		read_cache(&survey, g_array_index(caches, struct remote_range, i));
+	read_mmapped_chunks(&survey);
+	return true;
+}

@@ -1,0 +1,131 @@
+/* Recognises what a few instructions are for, where no symbol says. */
+#include "arch/x86_64/decode.h"
+
+enum { LOOK_BACK_BYTES = 128, MAX_PATH_INSTRUCTIONS = 24, MAX_FORKS = 2 };
+
+remote_addr arch_find_return(const struct arch_code *code, remote_addr from)
+{
+	struct instruction instruction;
+	for (remote_addr at = code->address; instruction_decode(code, at, &instruction); at = instruction.next)
+		if (at >= from && instruction.info.mnemonic == ZYDIS_MNEMONIC_RET &&
+		    instruction.info.length == 1)
+			return at;
+	return 0;
+}
+
+static ZydisRegister whole(ZydisRegister part)
+{
+	return ZydisRegisterGetLargestEnclosing(ZYDIS_MACHINE_MODE_LONG_64, part);
+}
+
+static bool writes(const struct instruction *instruction, ZydisRegister wanted)
+{
+	const ZydisDecodedOperand *first = &instruction->operands[0];
+	return instruction->info.operand_count_visible && first->type == ZYDIS_OPERAND_TYPE_REGISTER &&
+	       (first->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE) && whole(first->reg.value) == wanted;
+}
+
+static int field_offset(const ZydisDecodedOperand *operand)
+{
+	bool is_field = operand->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+			operand->mem.index == ZYDIS_REGISTER_NONE && operand->mem.base != ZYDIS_REGISTER_RIP &&
+			operand->mem.base != ZYDIS_REGISTER_RSP && operand->mem.disp.value >= 0 &&
+			operand->mem.disp.value <= INT8_MAX;
+	return is_field ? (int)operand->mem.disp.value : -1;
+}
+
+/** Decodes from @start. False unless that leads to a call which ends at @return_address. */
+static bool offset_from(const struct arch_code *code, remote_addr start, remote_addr return_address,
+			int *offset)
+{
+	int loaded[ZYDIS_REGISTER_R15 - ZYDIS_REGISTER_RAX + 1];
+	memset(loaded, -1, sizeof loaded);
+	struct instruction instruction = { .next = start };
+	while (instruction.next < return_address) {
+		if (!instruction_decode(code, instruction.next, &instruction))
+			return false;
+		for (ZydisRegister reg = ZYDIS_REGISTER_RAX; reg <= ZYDIS_REGISTER_R15; reg++)
+			if (writes(&instruction, reg))
+				loaded[reg - ZYDIS_REGISTER_RAX] =
+					instruction.info.mnemonic == ZYDIS_MNEMONIC_MOV
+						? field_offset(&instruction.operands[1])
+						: -1;
+	}
+	if (instruction.next != return_address || instruction.info.mnemonic != ZYDIS_MNEMONIC_CALL)
+		return false;
+	const ZydisDecodedOperand *callee = &instruction.operands[0];
+	*offset = callee->type == ZYDIS_OPERAND_TYPE_REGISTER
+			  ? loaded[whole(callee->reg.value) - ZYDIS_REGISTER_RAX]
+			  : field_offset(callee);
+	return true;
+}
+
+int arch_called_offset(const struct arch_code *code, remote_addr return_address)
+{
+	// Decoding from a wrong place falls into step within a few instructions.
+	int offset = -1;
+	remote_addr start = return_address - MIN(return_address - code->address, LOOK_BACK_BYTES);
+	while (start < return_address && !offset_from(code, start, return_address, &offset))
+		start++;
+	return offset;
+}
+
+static bool is_zeroing(const struct instruction *instruction)
+{
+	const ZydisDecodedOperand *from = &instruction->operands[1];
+	if (instruction->info.mnemonic == ZYDIS_MNEMONIC_XOR)
+		return from->type == ZYDIS_OPERAND_TYPE_REGISTER &&
+		       from->reg.value == instruction->operands[0].reg.value;
+	return instruction->info.mnemonic == ZYDIS_MNEMONIC_MOV && from->type == ZYDIS_OPERAND_TYPE_IMMEDIATE &&
+	       from->imm.value.u == 0;
+}
+
+/** Looks for memset(address, 0, size) as the first call on the path from @at. */
+static bool path_zeroes(const struct arch_code *code, remote_addr at, int forks)
+{
+	bool has_address = false, has_zero = false, has_size = false;
+	struct instruction instruction;
+	for (int count = 0; count < MAX_PATH_INSTRUCTIONS && instruction_decode(code, at, &instruction);
+	     count++) {
+		ZydisMnemonic mnemonic = instruction.info.mnemonic;
+		bool ready = forks > 0 && has_address && has_zero && has_size;
+		if (mnemonic == ZYDIS_MNEMONIC_CALL || (mnemonic == ZYDIS_MNEMONIC_JMP && ready))
+			return ready;
+		if (instruction.target && mnemonic != ZYDIS_MNEMONIC_JMP)
+			return forks < MAX_FORKS && (path_zeroes(code, instruction.target, forks + 1) ||
+						     path_zeroes(code, instruction.next, forks + 1));
+		if (!instruction.target && instruction_ends_flow(&instruction))
+			return false;
+		has_address |= writes(&instruction, ZYDIS_REGISTER_RDI);
+		has_size |= writes(&instruction, ZYDIS_REGISTER_RDX) && !is_zeroing(&instruction);
+		if (writes(&instruction, ZYDIS_REGISTER_RSI))
+			has_zero = is_zeroing(&instruction);
+		at = instruction.target ? instruction.target : instruction.next;
+	}
+	return false;
+}
+
+bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return_address)
+{
+	return path_zeroes(code, return_address, 0);
+}
+
+void arch_visit_frame_operands(const struct arch_code *code,
+			       bool (*visit)(void *data, remote_addr pc, int base, int64_t offset), void *data)
+{
+	struct instruction instruction;
+	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
+	     at = instruction.next) {
+		for (size_t i = 0; i < instruction.info.operand_count_visible; i++) {
+			const ZydisDecodedOperand *operand = &instruction.operands[i];
+			if (operand->type != ZYDIS_OPERAND_TYPE_MEMORY ||
+			    (operand->mem.base != ZYDIS_REGISTER_RSP &&
+			     operand->mem.base != ZYDIS_REGISTER_RBP))
+				continue;
+			if (!visit(data, at,
+				   operand->mem.base == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP,
+				   operand->mem.disp.value))
+				return;
+		}
+	}
+}

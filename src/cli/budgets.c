@@ -1,0 +1,115 @@
+/* Holds each process against --max-leak, --max-peak and --max-rss. What could not be measured never passes. */
+#include "cli/session.h"
+
+#include "report/words.h"
+
+enum { BLAMED_SITES = 5, LISTED_PROCESSES = 10, HEAP_SIGN_BYTES = 256 << 10 };
+
+static const struct budget_row {
+	const char *name;
+	const char *figure;
+	enum site_counter blame;
+} rows[BUDGETS] = {
+	[BUDGET_LEAK] = { "leaked", "heaps.malloc.lost_bytes", SITE_LOST_BYTES },
+	[BUDGET_PEAK] = { "peak heap", "heaps.malloc.peak_bytes", SITE_BYTES_AT_PEAK },
+	[BUDGET_RSS] = { "peak RSS", "rss.peak_bytes", SITE_BYTES_AT_PEAK },
+};
+
+static bool seems_to_have_a_heap(const json_t *facts)
+{
+	const json_t *mappings = facts_get(facts, "mappings");
+	for (size_t i = 0; i < json_array_size(mappings); i++)
+		if (g_strcmp0(facts_text(json_array_get(mappings, i), "name"), "[heap]") == 0)
+			return true;
+	return !mappings || facts_number(facts, "rss.parts.unexplained") >= HEAP_SIGN_BYTES;
+}
+
+/** NULL if the figure can be trusted. */
+static const char *doubt_about(const struct session *session, enum budget budget)
+{
+	const json_t *facts = session->last_facts;
+	if (session->failure)
+		return session->failure->message;
+	if (budget == BUDGET_RSS)
+		return facts_get(facts, rows[budget].figure) && session->saw_its_end ? NULL : "it ended unseen";
+	if (session->lacks_allocator && session->unmeasured_programs == 1 && !seems_to_have_a_heap(facts))
+		return NULL;
+	if (report_doubt(facts))
+		return report_doubt(facts);
+	if (budget == BUDGET_LEAK && facts_get(facts, "leaks.failure"))
+		return facts_text(facts, "leaks.failure");
+	if (budget == BUDGET_LEAK && json_is_true(facts_get(facts, "leaks.may_miss_some")) &&
+	    facts_number(facts, rows[budget].figure) <= session->workshop->options->budgets[budget])
+		return "freed memory of this allocator from before the attach can hide leaks";
+	return facts_get(facts, rows[budget].figure) ? NULL : "it ended before it could be scanned";
+}
+
+static void append_verdict(GString *out, const char *verdict, enum budget budget, uint64_t size_bytes,
+			   const struct options *options)
+{
+	g_string_append_printf(out, "%-5s %-9s %15s B  (budget %s)", verdict, rows[budget].name,
+			       word_count(size_bytes).text, word_bytes(options->budgets[budget]).text);
+}
+
+static void append_process(GString *out, const struct session *session)
+{
+	append_escaped(out, session_name(session));
+	g_string_append_printf(out, " (%d)", target_pid(session->target));
+}
+
+static void blame(struct session *session, enum budget budget)
+{
+	g_autoptr(GArray) top = heap_top_sites(session->heap, HEAP_MALLOC, rows[budget].blame, BLAMED_SITES);
+	g_autoptr(GArray) mapped = heap_top_sites(session->heap, HEAP_MMAP, rows[budget].blame, BLAMED_SITES);
+	if (budget == BUDGET_RSS)
+		g_array_append_vals(top, mapped->data, mapped->len);
+	g_autoptr(snapshot) excerpt = session_excerpt(session, top);
+	report_site_lines(session->workshop->verdicts, excerpt, rows[budget].blame);
+}
+
+void budgets_judge(struct session *session)
+{
+	struct workshop *workshop = session->workshop;
+	GString *out = workshop->verdicts;
+	workshop->judged++;
+	for (enum budget budget = 0; budget < BUDGETS; budget++) {
+		if (workshop->options->budgets[budget] == NO_LIMIT)
+			continue;
+		const char *doubt = doubt_about(session, budget);
+		uint64_t size_bytes = facts_number(session->last_facts, rows[budget].figure);
+		bool is_listed = workshop->over_budget + workshop->unjudged < LISTED_PROCESSES;
+		workshop->worst[budget] = doubt ? NO_LIMIT : MAX(workshop->worst[budget], size_bytes);
+		workshop->unjudged += doubt != NULL;
+		workshop->over_budget += !doubt && size_bytes > workshop->options->budgets[budget];
+		if (doubt && is_listed) {
+			g_string_append_printf(out, "NO VERDICT on %s for ", rows[budget].name);
+			append_process(out, session);
+			append_escaped(g_string_append(out, ": "), doubt);
+			g_string_append_c(out, '\n');
+		} else if (is_listed && size_bytes > workshop->options->budgets[budget]) {
+			append_verdict(out, "FAIL", budget, size_bytes, workshop->options);
+			append_process(g_string_append(out, " in "), session);
+			g_string_append_c(out, '\n');
+			blame(session, budget);
+		}
+	}
+}
+
+int budgets_report(const struct workshop *workshop, GString *out)
+{
+	g_string_append(out, workshop->verdicts->str);
+	if (workshop->over_budget + workshop->unjudged > LISTED_PROCESSES)
+		g_string_append_printf(out, "%u more verdicts like these are not shown.\n",
+				       workshop->over_budget + workshop->unjudged - LISTED_PROCESSES);
+	for (enum budget budget = 0; budget < BUDGETS; budget++) {
+		if (workshop->options->budgets[budget] == NO_LIMIT ||
+		    workshop->worst[budget] > workshop->options->budgets[budget])
+			continue;
+		append_verdict(out, "ok", budget, workshop->worst[budget], workshop->options);
+		if (workshop->judged > 1)
+			g_string_append_printf(out, ", the most of %s processes",
+					       word_count(workshop->judged).text);
+		g_string_append_c(out, '\n');
+	}
+	return workshop->unjudged ? EXIT_MEMSPY_FAILED : workshop->over_budget ? EXIT_OVER_BUDGET : 0;
+}

@@ -1,0 +1,171 @@
+/* A scan for leaks: stopping the process, gathering what its threads hold, and wording the result. */
+#include "cli/session.h"
+#include "cli/suppressions.h"
+
+#include <sys/syscall.h>
+
+enum { STOP_TRIES = 20, RETRY_NAP_US = 500 };
+
+static void thread_roots_clear(void *thread)
+{
+	g_array_unref(((struct thread_roots *)thread)->words);
+}
+
+GArray *scan_new_thread_list(void)
+{
+	GArray *threads = g_array_new(FALSE, FALSE, sizeof(struct thread_roots));
+	g_array_set_clear_func(threads, thread_roots_clear);
+	return threads;
+}
+
+static void add_thread(const struct session *session, GArray *threads, pid_t tid, const struct arch_regs *regs)
+{
+	struct thread_roots thread = { (uint32_t)tid, arch_red_zone(regs), arch_thread_pointer_of(regs),
+				       g_array_new(FALSE, FALSE, sizeof(uint64_t)) };
+	uint64_t caller[ARCH_DWARF_REGS];
+	// The frames of exit() lie over those of the program's last calls, and leave stale pointers showing.
+	if (arch_syscall_of(regs).number == SYS_exit_group &&
+	    probes_caller_of_exit(session->probes, regs, caller)) {
+		thread.sp = caller[ARCH_DWARF_SP];
+		for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
+			g_array_append_val(thread.words, caller[arch_kept_regs[i]]);
+	} else {
+		arch_all_registers(tid, regs, thread.words);
+	}
+	g_array_append_val(threads, thread);
+}
+
+void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs)
+{
+	if (session->workshop->options->leaks && arch_syscall_of(regs).number != SYS_exit)
+		add_thread(session, session->ended_threads, tid, regs);
+}
+
+/** A block that realloc() is moving is in neither place, so another moment is better. */
+static GArray *stop_threads(struct session *session, GError **error)
+{
+	for (int tries = STOP_TRIES;; tries--) {
+		g_autoptr(GArray) places = target_stop(session->target, error)
+						   ? target_thread_places(session->target, error)
+						   : NULL;
+		if (!places)
+			return NULL;
+		session_drain(session, true);
+		if (tries == 0 || !heap_is_moving_a_block(session->heap)) {
+			GArray *threads = scan_new_thread_list();
+			for (guint i = 0; i < places->len; i++)
+				add_thread(session, threads, g_array_index(places, struct thread_place, i).tid,
+					   &g_array_index(places, struct thread_place, i).regs);
+			return threads;
+		}
+		target_resume(session->target);
+		g_usleep(RETRY_NAP_US);
+		targets_poll();
+		if (!probes_serve(session->probes, error))
+			return NULL;
+	}
+}
+
+static bool is_suppressed(void *data, uint32_t node)
+{
+	const struct session *session = data;
+	const struct workshop *workshop = session->workshop;
+	const struct stack_tree *stacks = heap_stacks(session->heap);
+	for (; node != STACK_ROOT; node = stack_tree_node(stacks, node)->parent)
+		if (suppressions_match(
+			    workshop->options->suppressions, workshop->symbolizer,
+			    catalog_location(workshop->catalog, stack_tree_node(stacks, node)->location)))
+			return true;
+	return false;
+}
+
+static json_t *path_facts(const struct session *session, const struct leak_path *path, GHashTable *names)
+{
+	struct space *space = probes_space(session->probes);
+	char *root = g_hash_table_lookup(names, GSIZE_TO_POINTER(path->root));
+	if (!root) {
+		root = path->root_kind == ROOT_STACK ? g_strdup_printf("the stack of thread %lu", path->root)
+		       : path->root_kind == ROOT_REGISTER
+			       ? g_strdup_printf("a register of thread %lu", path->root)
+		       : space_module_at(space, path->root)
+			       ? facts_name_at(space, path->root)
+			       : g_strdup_printf("thread-local or mapped memory at %#lx", path->root);
+		if (path->root_kind == ROOT_MEMORY)
+			g_hash_table_insert(names, GSIZE_TO_POINTER(path->root), root);
+	}
+	json_t *steps = json_array();
+	for (uint32_t i = 0; i < path->step_count; i++)
+		json_array_append_new(steps, path->steps[i] ? json_integer(path->steps[i] - 1) : json_null());
+	json_t *facts = json_pack("{so sb so}", "root", json_text(root), "is_variable",
+				  path->root_kind == ROOT_MEMORY && space_module_at(space, path->root),
+				  "through", steps);
+	if (path->root_kind != ROOT_MEMORY)
+		g_free(root);
+	return facts;
+}
+
+static json_t *verdict_facts(const struct session *session, const struct leak_verdict *verdict,
+			     const struct census *census, int64_t pause_us)
+{
+	g_autoptr(GHashTable) names = g_hash_table_new_full(NULL, NULL, NULL, g_free);
+	json_t *paths = json_object();
+	for (guint i = 0; i < verdict->paths->len; i++) {
+		const struct leak_path *path = &g_array_index(verdict->paths, struct leak_path, i);
+		g_autofree char *key = g_strdup_printf("%u", path->site - 1);
+		json_object_set_new(paths, key, path_facts(session, path, names));
+	}
+	return json_pack(
+		"{so so so so so so so so sf sb so}", "elapsed_ms", json_count(census->taken_ms), "lost_blocks",
+		json_count(verdict->lost_blocks), "lost_bytes", json_count(verdict->lost_bytes),
+		"indirect_blocks", json_count(verdict->indirect_blocks), "indirect_bytes",
+		json_count(verdict->indirect_bytes), "suppressed_blocks",
+		json_count(verdict->suppressed_blocks), "suppressed_bytes",
+		json_count(verdict->suppressed_bytes), "scanned_bytes", json_count(verdict->scanned_bytes),
+		"pause_ms", (double)pause_us / 1000, "may_miss_some",
+		census->unread_allocator && !census->knows_all_blocks, "paths", paths);
+}
+
+static bool check_model(const struct session *session, GError **error)
+{
+	if (session->workshop->options->sample_bytes)
+		return fail(error, ERROR_FAILED, "it needs every block, and --sample records only some");
+	if (session->lacks_allocator)
+		return fail(error, ERROR_FAILED, "no allocator was found");
+	return !facts_lost_events(session) ||
+	       fail(error, ERROR_FAILED, "events were lost, so memspy does not know which blocks are live");
+}
+
+void scan_for_leaks(struct session *session, bool ending)
+{
+	g_autoptr(GError) failure = NULL;
+	g_autoptr(GArray) threads = NULL;
+	inspection_cancel(session);
+	g_clear_pointer(&session->leaks, json_decref);
+	int64_t started_us = g_get_monotonic_time();
+	if (check_model(session, &failure))
+		threads = ending ? g_array_ref(session->ended_threads) : stop_threads(session, &failure);
+	struct census *census = NULL;
+	struct leak_verdict verdict = { 0 };
+	if (threads) {
+		struct leak_scan *scan = leak_scan_new(census = inspection_new_census(session));
+		census_take(census);
+		if (leak_scan_read(scan, session->heap, session->target, threads, &failure))
+			verdict = leak_scan_judge(
+				scan, session->heap,
+				session->workshop->options->suppressions->len ? is_suppressed : NULL, session);
+		leak_scan_free(scan);
+	}
+	int64_t pause_us = g_get_monotonic_time() - started_us;
+	if (!ending)
+		target_resume(session->target);
+	session->leaks = failure ? json_pack("{so}", "failure", json_text(failure->message))
+				 : verdict_facts(session, &verdict, census, pause_us);
+	if (verdict.paths)
+		g_array_unref(verdict.paths);
+	// A running process must not wait for this.
+	if (census && ending)
+		inspection_finish(session, census);
+	else
+		census_free(census);
+	session->screen.next_ms = 0;
+}

@@ -1,0 +1,195 @@
+#include "heap/graph.h"
+
+#include <string.h>
+
+enum {
+	REGION_BITS = 30,
+	CELL_BITS = 16,
+	REGIONS = 1 << (47 - REGION_BITS),
+	CELLS = 1 << (REGION_BITS - CELL_BITS)
+};
+enum { WINDOW_BYTES = 256 << 10, DIGIT_BITS = 11, WORD = sizeof(uint64_t) };
+
+void graph_init(struct graph *graph)
+{
+	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
+				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
+				 .index = g_new0(uint32_t *, REGIONS) };
+}
+
+void graph_clear(struct graph *graph)
+{
+	for (size_t region = graph->span.start >> REGION_BITS; region << REGION_BITS < graph->span.end;
+	     region++)
+		g_free(graph->index[region]);
+	g_free(graph->index);
+	g_array_unref(graph->nodes);
+	g_array_unref(graph->edges);
+}
+
+/** By digits, because the process waits meanwhile, and qsort() takes five times as long. It is stable. */
+static void sort_nodes(GArray *array)
+{
+	struct graph_node *nodes = (struct graph_node *)array->data, *from = nodes;
+	g_autofree struct graph_node *spare = g_new(struct graph_node, array->len + 1);
+	struct graph_node *to = spare;
+	uint64_t varying = 0;
+	for (guint i = 0; i < array->len; i++)
+		varying |= nodes[i].start ^ nodes[0].start;
+	for (int shift = 0; shift < 64 && varying >> shift; shift += DIGIT_BITS) {
+		shift += __builtin_ctzll(varying >> shift);
+		guint places[(1 << DIGIT_BITS) + 1] = { 0 };
+		for (guint i = 0; i < array->len; i++)
+			places[(from[i].start >> shift) % (1 << DIGIT_BITS) + 1]++;
+		for (size_t digit = 1; digit < G_N_ELEMENTS(places); digit++)
+			places[digit] += places[digit - 1];
+		for (guint i = 0; i < array->len; i++)
+			to[places[(from[i].start >> shift) % (1 << DIGIT_BITS)]++] = from[i];
+		struct graph_node *sorted = to;
+		to = from;
+		from = sorted;
+	}
+	if (from != nodes)
+		memcpy(nodes, from, array->len * sizeof *nodes);
+}
+
+static remote_addr node_end(const struct graph_node *node)
+{
+	return node->start + MAX(node->size_bytes, 1);
+}
+
+void graph_arrange(struct graph *graph)
+{
+	sort_nodes(graph->nodes);
+	struct graph_node *nodes = (struct graph_node *)graph->nodes->data;
+	uint32_t count = 0;
+	for (guint i = 0; i < graph->nodes->len; i++) {
+		struct graph_node *last = count ? &nodes[count - 1] : NULL;
+		bool overlaps = last && node_end(last) > nodes[i].start;
+		if (overlaps && !last->site)
+			count--;
+		else if (overlaps && nodes[i].site)
+			last->size_bytes = nodes[i].start - last->start;
+		if (nodes[i].size_bytes >> 47 == 0 && node_end(&nodes[i]) >> 47 == 0 &&
+		    (nodes[i].site || !overlaps || !last->site))
+			nodes[count++] = nodes[i];
+	}
+	g_array_set_size(graph->nodes, count);
+	g_array_append_vals(graph->nodes, &(struct graph_node){ .start = UINT64_MAX - 1 }, 1);
+	nodes = (struct graph_node *)graph->nodes->data;
+	graph->span = count ? (struct remote_range){ nodes[0].start, node_end(&nodes[count - 1]) }
+			    : (struct remote_range){ 0 };
+	for (uint32_t i = 0, next = 0; i < count; i++) {
+		for (uint64_t region = nodes[i].start >> REGION_BITS;
+		     region <= (node_end(&nodes[i]) - 1) >> REGION_BITS; region++) {
+			if (graph->index[region])
+				continue;
+			uint32_t *cells = graph->index[region] = g_new(uint32_t, CELLS + 1);
+			for (uint64_t cell = 0; cell <= CELLS; cell++) {
+				while (node_end(&nodes[next]) <= (region << REGION_BITS) + (cell << CELL_BITS))
+					next++;
+				cells[cell] = next;
+			}
+		}
+	}
+}
+
+uint32_t graph_find(const struct graph *graph, remote_addr address)
+{
+	const uint32_t *cells =
+		range_contains(graph->span, address) ? graph->index[address >> REGION_BITS] : NULL;
+	if (!cells)
+		return NO_NODE;
+	const struct graph_node *nodes = (const struct graph_node *)graph->nodes->data;
+	uint64_t cell = (address >> CELL_BITS) % CELLS;
+	uint32_t low = cells[cell], high = cells[cell + 1];
+	// Blocks are often of one size, so the first guess is by proportion.
+	for (uint32_t middle = low + (uint32_t)((high - low) * (address % (1 << CELL_BITS)) >> CELL_BITS);
+	     low < high; middle = low + (high - low) / 2) {
+		if (node_end(&nodes[middle]) <= address)
+			low = middle + 1;
+		else if (nodes[middle].start > address)
+			high = middle;
+		else
+			return middle;
+		uint32_t beside = low > middle ? low : middle - (middle > low);
+		if (nodes[beside].start <= address && address < node_end(&nodes[beside]))
+			return beside;
+	}
+	return nodes[low].start <= address && address < node_end(&nodes[low]) ? low : NO_NODE;
+}
+
+void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
+		  struct graph *graph)
+{
+	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), { 0 } };
+}
+
+void scanner_clear(struct scanner *scanner)
+{
+	g_free(scanner->words);
+}
+
+static void scan_words(struct scanner *scanner, struct remote_range range, pointer_visitor *visit, void *data)
+{
+	const uint64_t *words = scanner->words + (range.start - scanner->window.start) / WORD;
+	const struct remote_range span = scanner->graph->span;
+	for (size_t i = 0, count = (range.end - range.start) / WORD; i < count; i++) {
+		uint32_t node = words[i] - span.start < span.end - span.start
+					? graph_find(scanner->graph, words[i])
+					: NO_NODE;
+		if (node != NO_NODE)
+			visit(data, range.start + i * WORD, node);
+	}
+	scanner->graph->scanned_bytes += range.end - range.start;
+}
+
+void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
+		  pointer_visitor *visit, void *data)
+{
+	range = (struct remote_range){ align_up(range.start, WORD), align_down(range.end, WORD) };
+	while (range.start < range.end) {
+		if (!range_contains(scanner->window, range.start)) {
+			const struct page_run *run = residency_touched_from(scanner->residency, range.start);
+			if (!run || (range.start = MAX(range.start, run->range.start)) >= range.end)
+				return;
+			scanner->window =
+				(struct remote_range){ range.start,
+						       MIN(MIN(run->range.end, align_up(read_to, WORD)),
+							   range.start + WINDOW_BYTES) };
+			// A pointer in swap counts too, and so is brought back.
+			size_t size_bytes = scanner->window.end - range.start;
+			if (!residency_read(scanner->residency, range.start, scanner->words, size_bytes))
+				target_read(scanner->target, range.start, scanner->words, size_bytes, NULL);
+		}
+		struct remote_range part = { range.start, MIN(range.end, scanner->window.end) };
+		scan_words(scanner, part, visit, data);
+		range.start = part.end;
+	}
+}
+
+static void add_edge(void *edges, remote_addr at, uint32_t node)
+{
+	(void)at;
+	if (((GArray *)edges)->len < UINT32_MAX / sizeof node)
+		g_array_append_val(edges, node);
+}
+
+bool graph_link(struct scanner *scanner)
+{
+	struct graph *graph = scanner->graph;
+	for (uint32_t id = 0, last_near = 0; id < graph_size(graph); id++) {
+		struct graph_node *node = graph_node(graph, id);
+		// One read serves all the blocks that are close behind.
+		for (last_near = MAX(last_near, id);
+		     graph_node(graph, last_near + 1)->start - node->start < WINDOW_BYTES &&
+		     graph_node(graph, last_near + 1)->start - node_end(graph_node(graph, last_near)) <
+			     2ULL * ARCH_PAGE_BYTES;)
+			last_near++;
+		node->first_edge = graph->edges->len;
+		scanner_scan(scanner, (struct remote_range){ node->start, node->start + node->size_bytes },
+			     node_end(graph_node(graph, last_near)), add_edge, graph->edges);
+	}
+	graph_node(graph, graph_size(graph))->first_edge = graph->edges->len;
+	return graph->edges->len < UINT32_MAX / sizeof(uint32_t);
+}

@@ -1,0 +1,337 @@
+#include "heap/leaks.h"
+
+#include "heap/graph.h"
+#include "heap/model.h"
+
+#include <string.h>
+
+enum fate { FATE_LOST, FATE_REACHED, FATE_SUPPRESSED, FATE_INDIRECT };
+
+struct root {
+	remote_addr at;
+	uint32_t node;
+	uint8_t kind;
+};
+
+struct leak_scan {
+	struct census *census;
+	struct graph graph;
+	GArray *roots; /* the first for each node that has one */
+	uint8_t *fates;
+	uint32_t *parents; /* a node; or, with the top bit, an index into @roots */
+	struct root next_root;
+};
+
+#define ROOT_BIT (1U << 31)
+
+static void add_older_block(void *data, struct remote_range block, bool cached)
+{
+	struct leak_scan *scan = data;
+	g_array_append_vals(
+		scan->graph.nodes,
+		&(struct graph_node){ block.start, cached ? UINT64_MAX : block.end - block.start, 0, 0 }, 1);
+}
+
+struct leak_scan *leak_scan_new(struct census *taken)
+{
+	struct leak_scan *scan = g_new0(struct leak_scan, 1);
+	scan->census = taken;
+	scan->roots = g_array_new(FALSE, FALSE, sizeof(struct root));
+	graph_init(&scan->graph);
+	taken->reading.block_found = taken->knows_all_blocks ? NULL : add_older_block;
+	taken->reading.data = scan;
+	return scan;
+}
+
+void leak_scan_free(struct leak_scan *scan)
+{
+	graph_clear(&scan->graph);
+	g_array_unref(scan->roots);
+	g_free(scan->fates);
+	g_free(scan->parents);
+	g_free(scan);
+}
+
+static void add_tracked_blocks(struct graph *graph, const struct heap *heap)
+{
+	struct live_cursor cursor = { 0 };
+	size_t count = 0;
+	for (const struct live_entry *entries;
+	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));)
+		for (size_t i = 0; i < count; i++)
+			if (entries[i].cohort)
+				g_array_append_vals(
+					graph->nodes,
+					&(struct graph_node){ entries[i].address,
+							      live_entry_block(&entries[i]).size_bytes,
+							      cohort_at(heap, entries[i].cohort)->site, 0 },
+					1);
+}
+
+static void add_root(void *data, remote_addr at, uint32_t node)
+{
+	struct leak_scan *scan = data;
+	if (scan->fates[node] == FATE_REACHED)
+		return;
+	scan->fates[node] = FATE_REACHED;
+	scan->parents[node] = ROOT_BIT | scan->roots->len;
+	struct root root = scan->next_root;
+	root.at = root.kind == ROOT_MEMORY ? at : root.at;
+	root.node = node;
+	g_array_append_val(scan->roots, root);
+}
+
+/** What holds stale pointers, or an allocator's own, or is no memory at all. */
+static void exclude_non_roots(const struct census *taken, GTree *roots)
+{
+	const struct maps *list = taken->residency->maps;
+	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
+		if (strcmp(row->path, "/memfd:memspy") == 0 || g_str_has_prefix(row->path, "[v") ||
+		    (g_str_has_prefix(row->path, "/dev/") && !g_str_has_prefix(row->path, "/dev/zero") &&
+		     !g_str_has_prefix(row->path, "/dev/shm/")) ||
+		    (row->inode && !row->writable && (row->shared || row->executable)))
+			range_set_remove(roots, row->range);
+	for (guint i = 0; i < taken->own->len; i++)
+		range_set_remove(roots, g_array_index(taken->own, struct remote_range, i));
+	for (guint i = 0; taken->knows_all_blocks && i < taken->unread->len; i++)
+		range_set_remove(roots, g_array_index(taken->unread, struct remote_range, i));
+	for (guint i = 0; i < taken->tenants->len; i++) {
+		const struct tenant *tenant = &g_array_index(taken->tenants, struct tenant, i);
+		if (tenant->is_only_allocator && (taken->knows_all_blocks || tenant->jemalloc.found))
+			range_set_remove(roots, tenant->data);
+	}
+	for (guint i = 0; i < taken->reading.arenas->len; i++) {
+		const GArray *extents = ((const struct arena *)taken->reading.arenas->pdata[i])->extents;
+		for (guint j = 0; j < extents->len; j++)
+			range_set_remove(roots, g_array_index(extents, struct extent, j).range);
+	}
+}
+
+/** Of the stack of a thread that has ended, only the control block is in use. */
+static void mark_stacks(const struct census *taken, const GArray *threads, GTree *roots)
+{
+	for (guint i = 0; i < taken->stacks->len; i++) {
+		const struct thread_stack *stack = &g_array_index(taken->stacks, struct thread_stack, i);
+		struct owned_range used = {
+			{ 0, stack->control_block ? stack->control_block : stack->range.end }, NULL, 0
+		};
+		for (guint j = 0; j < threads->len; j++) {
+			struct thread_roots *thread = &g_array_index(threads, struct thread_roots, j);
+			if (range_contains(stack->range, thread->sp) &&
+			    (!used.owner || thread->sp < used.range.start)) {
+				used.range.start = thread->sp;
+				used.owner = thread;
+			}
+			// A thread that is in a signal handler or a coroutine has left its own stack at some
+			// unknown depth.
+			if (!used.owner && stack->control_block == thread->thread_pointer)
+				used = (struct owned_range){ { stack->range.start, used.range.end },
+							     thread,
+							     0 };
+		}
+		if (!used.owner && !stack->control_block)
+			continue;
+		range_set_remove(roots, (struct remote_range){ stack->range.start, used.range.end });
+		if (used.owner)
+			range_set_put(roots, used);
+	}
+}
+
+/** A block may lie in memory that is a root otherwise, if its allocator has no reader. */
+static void scan_between_blocks(struct leak_scan *scan, struct scanner *scanner, struct remote_range range,
+				uint32_t *next)
+{
+	const struct graph *graph = &scan->graph;
+	for (remote_addr at = range.start; at < range.end;) {
+		const struct graph_node *node = graph_node(graph, *next);
+		if (node->start + node->size_bytes <= at && *next < graph_size(graph)) {
+			++*next;
+			continue;
+		}
+		scanner_scan(scanner, (struct remote_range){ at, MIN(range.end, node->start) }, range.end,
+			     add_root, scan);
+		at = node->start + node->size_bytes;
+	}
+}
+
+static void find_roots(struct leak_scan *scan, struct scanner *scanner, const struct heap *heap,
+		       const GArray *threads)
+{
+	g_autoptr(GTree) set = range_set_new();
+	range_set_put(set, (struct owned_range){ .range = { 0, 1ULL << 47 } });
+	exclude_non_roots(scan->census, set);
+	mark_stacks(scan->census, threads, set);
+	g_autoptr(GArray) ranges = range_set_list(set);
+	// Variables come first: a path from one says more than a path from a stack.
+	for (int stacks = 0; stacks < 2; stacks++) {
+		for (uint32_t i = 0, next = 0; i < ranges->len; i++) {
+			const struct owned_range *root = &g_array_index(ranges, struct owned_range, i);
+			const struct thread_roots *thread = root->owner;
+			scan->next_root =
+				(struct root){ thread ? thread->tid : 0, 0, thread ? ROOT_STACK : ROOT_MEMORY };
+			if (stacks == (thread != NULL))
+				scan_between_blocks(scan, scanner, root->range, &next);
+		}
+	}
+	for (guint i = 0; i < threads->len; i++) {
+		const struct thread_roots *thread = &g_array_index(threads, struct thread_roots, i);
+		scan->next_root = (struct root){ thread->tid, 0, ROOT_REGISTER };
+		for (guint j = 0; j < thread->words->len; j++) {
+			uint32_t node = graph_find(&scan->graph, g_array_index(thread->words, uint64_t, j));
+			if (node != NO_NODE)
+				add_root(scan, 0, node);
+		}
+	}
+	for (guint i = 0; i < heap->threads->len; i++) {
+		const struct thread_record *thread = thread_at(heap, i);
+		scan->next_root = (struct root){ thread->view.tid, 0, ROOT_REGISTER };
+		for (const struct pending_block *moving = thread->pending;
+		     moving < thread->pending + thread->pending_count; moving++) {
+			struct remote_range range = { moving->address,
+						      moving->address + moving->block.size_bytes };
+			scanner_scan(scanner, range, range.end, add_root, scan);
+		}
+	}
+}
+
+bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
+		    const GArray *threads, GError **error)
+{
+	const struct census *taken = scan->census;
+	if (!taken->succeeded)
+		return fail(error, ERROR_FAILED, "the process's memory could not be read");
+	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
+		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
+			    (const char *)taken->reading.notes->pdata[0]);
+	add_tracked_blocks(&scan->graph, heap);
+	graph_arrange(&scan->graph);
+	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
+	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
+	struct scanner scanner;
+	scanner_init(&scanner, target, taken->residency, &scan->graph);
+	find_roots(scan, &scanner, heap, threads);
+	bool linked = graph_link(&scanner);
+	scanner_clear(&scanner);
+	return linked || fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
+}
+
+/** Gives @fate to all that the nodes in @queue lead to and that is lost so far, but for @spared. */
+static void spread(struct leak_scan *scan, GArray *queue, enum fate fate, uint32_t spared)
+{
+	const uint32_t *edges = (const uint32_t *)scan->graph.edges->data;
+	for (guint at = 0; at < queue->len; at++) {
+		uint32_t from = g_array_index(queue, uint32_t, at);
+		for (uint32_t edge = graph_node(&scan->graph, from)->first_edge;
+		     edge < graph_node(&scan->graph, from + 1)->first_edge; edge++) {
+			uint32_t to = edges[edge];
+			if (scan->fates[to] != FATE_LOST || to == spared)
+				continue;
+			scan->fates[to] = (uint8_t)fate;
+			scan->parents[to] = from;
+			g_array_append_val(queue, to);
+		}
+	}
+}
+
+static struct leak_path trace_back(const struct leak_scan *scan, uint32_t node)
+{
+	struct leak_path path = { .site = graph_node(&scan->graph, node)->site };
+	for (uint32_t later = path.site; !(scan->parents[node] & ROOT_BIT);) {
+		node = scan->parents[node];
+		uint32_t site = graph_node(&scan->graph, node)->site;
+		if (site == later)
+			continue;
+		// Of a long way, the steps nearest the root are kept.
+		memmove(path.steps + 1, path.steps, (MAX_PATH_STEPS - 1) * sizeof *path.steps);
+		path.steps[0] = later = site;
+		path.step_count = MIN(path.step_count + 1, MAX_PATH_STEPS);
+	}
+	const struct root *root = &g_array_index(scan->roots, struct root, scan->parents[node] & ~ROOT_BIT);
+	path.root = root->at;
+	path.root_kind = root->kind;
+	return path;
+}
+
+/** @queue has the reached nodes, nearest to a root first. */
+static GArray *find_paths(const struct leak_scan *scan, const struct heap *heap, const GArray *queue)
+{
+	GArray *paths = g_array_new(FALSE, FALSE, sizeof(struct leak_path));
+	g_autoptr(GArray) top = heap_top_sites(heap, HEAP_MALLOC, SITE_LIVE_BYTES, MAX_PATHS);
+	g_autofree bool *wanted = g_new0(bool, heap->site_count);
+	for (guint i = 0; i < top->len; i++)
+		wanted[g_array_index(top, uint32_t, i)] = true;
+	for (guint at = 0; at < queue->len && paths->len < top->len; at++) {
+		uint32_t node = g_array_index(queue, uint32_t, at), site = graph_node(&scan->graph, node)->site;
+		if (wanted[site]) {
+			struct leak_path path = trace_back(scan, node);
+			g_array_append_val(paths, path);
+			wanted[site] = false;
+		}
+	}
+	return paths;
+}
+
+static void count_fates(const struct leak_scan *scan, struct heap *heap, struct leak_verdict *verdict)
+{
+	g_autofree struct loss {
+		uint64_t blocks, size_bytes, indirect_bytes;
+	} *losses = g_new0(struct loss, heap->site_count);
+	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
+		const struct graph_node *node = graph_node(&scan->graph, id);
+		if (!node->site || scan->fates[id] == FATE_REACHED)
+			continue;
+		if (scan->fates[id] == FATE_SUPPRESSED) {
+			verdict->suppressed_blocks++;
+			verdict->suppressed_bytes += node->size_bytes;
+			continue;
+		}
+		bool indirect = scan->fates[id] == FATE_INDIRECT;
+		losses[node->site].blocks++;
+		losses[node->site].size_bytes += node->size_bytes;
+		losses[node->site].indirect_bytes += indirect ? node->size_bytes : 0;
+		verdict->lost_blocks++;
+		verdict->lost_bytes += node->size_bytes;
+		verdict->indirect_blocks += indirect;
+		verdict->indirect_bytes += indirect ? node->size_bytes : 0;
+	}
+	for (uint32_t id = 1; id < heap->site_count; id++) {
+		site_set_finding(heap, id, SITE_LOST_BLOCKS, losses[id].blocks);
+		site_set_finding(heap, id, SITE_LOST_BYTES, losses[id].size_bytes);
+		site_set_finding(heap, id, SITE_INDIRECT_BYTES, losses[id].indirect_bytes);
+	}
+}
+
+struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
+				    bool (*is_suppressed)(void *data, uint32_t node), void *data)
+{
+	g_autoptr(GArray) queue = g_array_new(FALSE, FALSE, sizeof(uint32_t));
+	for (guint i = 0; i < scan->roots->len; i++)
+		g_array_append_val(queue, g_array_index(scan->roots, struct root, i).node);
+	spread(scan, queue, FATE_REACHED, NO_NODE);
+	struct leak_verdict verdict = { .scanned_bytes = scan->graph.scanned_bytes,
+					.paths = find_paths(scan, heap, queue) };
+
+	g_array_set_size(queue, 0);
+	g_autofree uint8_t *judged = g_new0(uint8_t, heap->site_count); /* 1 + whether it is suppressed */
+	for (uint32_t id = 0; is_suppressed && id < graph_size(&scan->graph); id++) {
+		uint32_t site = graph_node(&scan->graph, id)->site;
+		if (!site || scan->fates[id] != FATE_LOST)
+			continue;
+		judged[site] = judged[site] ? judged[site] : 1 + is_suppressed(data, site_at(heap, site)->node);
+		if (judged[site] > 1) {
+			scan->fates[id] = FATE_SUPPRESSED;
+			g_array_append_val(queue, id);
+		}
+	}
+	spread(scan, queue, FATE_SUPPRESSED, NO_NODE);
+
+	// Of a cycle, one block is lost directly.
+	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
+		if (scan->fates[id] == FATE_LOST) {
+			g_array_append_val(g_array_set_size(queue, 0), id);
+			spread(scan, queue, FATE_INDIRECT, id);
+		}
+	}
+	count_fates(scan, heap, &verdict);
+	return verdict;
+}

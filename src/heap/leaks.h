@@ -1,0 +1,48 @@
+/* Finds the blocks of the malloc heap that nothing points to. */
+#pragma once
+
+#include "heap/census.h"
+#include "heap/heap.h"
+
+enum { MAX_PATH_STEPS = 4, MAX_PATHS = 200 };
+
+/** What a thread holds outside memory. */
+struct thread_roots {
+	uint32_t tid;
+	remote_addr sp; /* nothing below this on its stack is in use */
+	remote_addr thread_pointer;
+	GArray *words; /* its registers */
+};
+
+enum root_kind { ROOT_MEMORY, ROOT_STACK, ROOT_REGISTER };
+
+/** How one block of a site is reached. */
+struct leak_path {
+	uint32_t site;
+	uint8_t root_kind;
+	remote_addr root; /* the word's address, or else the thread's id */
+	uint32_t step_count;
+	uint32_t steps[MAX_PATH_STEPS]; /* the sites of the blocks on the way, from the root; 0 for older blocks
+					 */
+};
+
+struct leak_verdict {
+	uint64_t lost_blocks, lost_bytes, indirect_blocks, indirect_bytes, suppressed_blocks, suppressed_bytes,
+		scanned_bytes;
+	GArray *paths;
+};
+
+struct leak_scan;
+
+/** Borrows @census, which is yet to be taken. */
+struct leak_scan *leak_scan_new(struct census *census);
+/** Reads the stopped process. @threads holds `struct thread_roots`. */
+bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
+		    const GArray *threads, GError **error);
+/**
+ * Gives each site its lost blocks. The process may be running again, but @heap must not have changed. What the
+ * unreachable blocks of a site for which @is_suppressed is true point to is not lost either.
+ */
+struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
+				    bool (*is_suppressed)(void *data, uint32_t node), void *data);
+void leak_scan_free(struct leak_scan *scan);

@@ -1,0 +1,86 @@
+#include "snapshot/name_tree.h"
+
+void name_tree_init(struct name_tree *tree, frame_namer *namer, void *data)
+{
+	*tree = (struct name_tree){ .names = g_ptr_array_new_with_free_func(g_free),
+				    .ids = g_hash_table_new(g_str_hash, g_str_equal),
+				    .namer = namer,
+				    .data = data,
+				    .frame_ids = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
+				    .node_paths = g_array_new(FALSE, TRUE, sizeof(uint32_t)) };
+	stack_tree_init(&tree->paths);
+	g_ptr_array_add(tree->names, g_strdup("(no stack)"));
+}
+
+void name_tree_clear(struct name_tree *tree)
+{
+	stack_tree_clear(&tree->paths);
+	g_hash_table_destroy(tree->ids);
+	g_ptr_array_unref(tree->names);
+	g_array_unref(tree->frame_ids);
+	g_array_unref(tree->node_paths);
+}
+
+void name_tree_update(struct name_tree *tree, const struct snapshot *snap)
+{
+	while (tree->frame_ids->len < snap->frames->len) {
+		g_autofree char *name = tree->namer(
+			tree->data, SNAPSHOT_ROW(snap, frames, snapshot_frame, tree->frame_ids->len));
+		uint32_t id = GPOINTER_TO_UINT(g_hash_table_lookup(tree->ids, name));
+		if (!id) {
+			g_hash_table_insert(tree->ids, name, GUINT_TO_POINTER(id = tree->names->len));
+			g_ptr_array_add(tree->names, g_steal_pointer(&name));
+		}
+		g_array_append_val(tree->frame_ids, id);
+	}
+	guint first = MAX(tree->node_paths->len, 1);
+	uint32_t *paths = (uint32_t *)g_array_set_size(tree->node_paths, snap->nodes->len)->data;
+	for (guint id = first; id < snap->nodes->len; id++) {
+		const struct snapshot_node *node = SNAPSHOT_ROW(snap, nodes, snapshot_node, id);
+		struct snapshot_location location =
+			*SNAPSHOT_ROW(snap, locations, snapshot_location, node->location);
+		paths[id] = paths[node->parent];
+		for (uint32_t i = location.frame_count; i-- > 0;)
+			paths[id] = stack_tree_child(
+				&tree->paths, paths[id],
+				g_array_index(tree->frame_ids, uint32_t, location.first_frame + i));
+	}
+}
+
+static void group_clear(void *group)
+{
+	g_array_unref(((struct path_group *)group)->callers);
+}
+
+static int heaviest_first(const void *left, const void *right)
+{
+	const struct path_group *a = left, *b = right;
+	return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1)
+				      : (a->name > b->name) - (a->name < b->name);
+}
+
+GArray *name_tree_group(const struct name_tree *tree, const GArray *paths)
+{
+	GArray *groups = g_array_new(FALSE, FALSE, sizeof(struct path_group));
+	g_array_set_clear_func(groups, group_clear);
+	g_autofree uint32_t *places = g_new0(uint32_t, tree->names->len);
+	for (guint i = 0; i < paths->len; i++) {
+		struct weighted_path item = g_array_index(paths, struct weighted_path, i);
+		const struct stack_node *node = stack_tree_node(&tree->paths, item.path);
+		if (!places[node->location]) {
+			g_array_append_vals(groups,
+					    &(struct path_group){ node->location, 0,
+								  g_array_new(FALSE, FALSE, sizeof item) },
+					    1);
+			places[node->location] = groups->len;
+		}
+		struct path_group *group =
+			&g_array_index(groups, struct path_group, places[node->location] - 1);
+		group->weight += item.weight;
+		item.path = node->parent;
+		if (node->location)
+			g_array_append_val(group->callers, item);
+	}
+	g_array_sort(groups, heaviest_first);
+	return groups;
+}

@@ -1,0 +1,109 @@
+#include "target/pages.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { BATCH = 512, ENTRY_BATCH = 8192 };
+enum { ENTRY_EXCLUSIVE = 56, ENTRY_GUARD = 58, ENTRY_FILE = 61, ENTRY_SWAPPED = 62, ENTRY_PRESENT = 63 };
+
+/* Linux 6.7's PAGEMAP_SCAN, which older headers lack. It skips empty page tables. */
+enum { SCAN_FILE = 1 << 2, SCAN_PRESENT = 1 << 3, SCAN_SWAPPED = 1 << 4, SCAN_ZERO_PAGE = 1 << 5 };
+
+struct scan_region {
+	uint64_t start, end, categories;
+};
+
+struct scan_request {
+	uint64_t size, flags, start, end, walk_end, regions, region_count, max_pages;
+	uint64_t inverted, all_of, any_of, returned;
+};
+
+static void add_run(GArray *runs, guint first, struct remote_range range, enum page_state state)
+{
+	struct page_run *last = runs->len > first ? &g_array_index(runs, struct page_run, runs->len - 1) : NULL;
+	if (last && last->range.end == range.start && last->state == state)
+		last->range.end = range.end;
+	else
+		g_array_append_vals(runs, &(struct page_run){ range, 0, state }, 1);
+}
+
+static bool scan(int pagemap_fd, struct remote_range range, GArray *runs)
+{
+	struct scan_region regions[BATCH];
+	guint first = runs->len;
+	while (range.start < range.end) {
+		struct scan_request request = { .size = sizeof request,
+						.start = range.start,
+						.end = range.end,
+						.regions = (uintptr_t)regions,
+						.region_count = BATCH,
+						.inverted = SCAN_ZERO_PAGE,
+						.all_of = SCAN_ZERO_PAGE,
+						.any_of = SCAN_PRESENT | SCAN_SWAPPED,
+						.returned = SCAN_FILE | SCAN_PRESENT };
+		int count = ioctl(pagemap_fd, _IOWR('f', 16, struct scan_request), &request);
+		if (count < 0) {
+			g_array_set_size(runs, first);
+			return false;
+		}
+		for (const struct scan_region *region = regions; region < regions + count; region++)
+			add_run(runs, first, (struct remote_range){ region->start, region->end },
+				!(region->categories & SCAN_PRESENT) ? PAGES_SWAPPED
+				: region->categories & SCAN_FILE     ? PAGES_FILE
+								     : PAGES_ANONYMOUS);
+		// Some kernels give a walk_end that is short of the last region.
+		range.start =
+			MAX(request.walk_end, count ? regions[count - 1].end : range.start + ARCH_PAGE_BYTES);
+	}
+	return true;
+}
+
+/** Leaves out the first @skipped_pages that may be the zero page. Returns the number of the others that are
+ * present. */
+static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t skipped_pages, GArray *runs)
+{
+	g_autofree uint64_t *entries = g_new(uint64_t, ENTRY_BATCH);
+	guint first = runs->len;
+	uint64_t present = 0;
+	for (remote_addr at = range.start; at < range.end;) {
+		ssize_t got = pread(pagemap_fd, entries,
+				    MIN((range.end - at) / ARCH_PAGE_BYTES, ENTRY_BATCH) * sizeof *entries,
+				    (off_t)(at / ARCH_PAGE_BYTES * sizeof *entries));
+		if (got <= 0)
+			break;
+		for (size_t i = 0; i < (size_t)got / sizeof *entries; i++, at += ARCH_PAGE_BYTES) {
+			uint64_t entry = entries[i];
+			struct remote_range page = { at, at + ARCH_PAGE_BYTES };
+			if (!(entry >> ENTRY_PRESENT)) {
+				if (entry >> ENTRY_SWAPPED & ~(entry >> ENTRY_GUARD) & 1)
+					add_run(runs, first, page, PAGES_SWAPPED);
+			} else if (skipped_pages && !(entry >> ENTRY_EXCLUSIVE & 1)) {
+				skipped_pages--;
+			} else {
+				present++;
+				add_run(runs, first, page,
+					entry >> ENTRY_FILE & 1 ? PAGES_FILE : PAGES_ANONYMOUS);
+			}
+		}
+	}
+	return present;
+}
+
+void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, GArray *runs)
+{
+	guint first = runs->len;
+	if (scan(pagemap_fd, range, runs))
+		return;
+	uint64_t present = read_entries(pagemap_fd, range, 0, runs), counted = resident_bytes / ARCH_PAGE_BYTES;
+	if (present > counted) {
+		g_array_set_size(runs, first);
+		read_entries(pagemap_fd, range, present - counted, runs);
+	}
+}
+
+bool pages_have(int pagemap_fd, remote_addr address)
+{
+	uint64_t entry = 0;
+	return pread(pagemap_fd, &entry, sizeof entry, (off_t)(address / ARCH_PAGE_BYTES * sizeof entry)) > 0 &&
+	       entry >> ENTRY_PRESENT;
+}

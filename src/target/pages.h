@@ -1,0 +1,20 @@
+/* Which pages of a process the kernel holds. To ask changes nothing; to read any other page would. */
+#pragma once
+
+#include "arch/arch.h"
+
+enum page_state { PAGES_ANONYMOUS, PAGES_FILE, PAGES_SWAPPED };
+
+struct page_run {
+	struct remote_range range;
+	uint64_t first_page; /* for the list's user */
+	uint8_t state;
+};
+
+/**
+ * Appends the `struct page_run`s of @range. @resident_bytes is what smaps gives for it, or UINT64_MAX; before
+ * Linux 6.7, nothing else tells the shared zero page from one that a fork has shared.
+ */
+void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, GArray *runs);
+/** Whether the page at @address is mapped in. */
+bool pages_have(int pagemap_fd, remote_addr address);

@@ -1,0 +1,252 @@
+#include "ui/console.h"
+
+#include "report/words.h"
+#include "target/target.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pty.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+enum { CHUNK_BYTES = 1 << 16, SHOWN_BYTES = 256 << 10, MAX_LINE_BYTES = 1024, TAB_COLUMNS = 8, ESCAPE = 0x1b };
+
+struct console {
+	int master, slave, real;
+	int spool;    /* all the output that the real terminal has yet to get */
+	int lifeline; /* the helper process waits for this to close */
+	int wake;
+	pid_t program;
+	GThreadPool *reader;
+	GMutex lock;
+	off_t spooled_bytes;
+	_Atomic unsigned version;
+	_Atomic bool is_handed_over, takes_input, is_closing;
+};
+
+static bool write_all(int fd, const char *bytes, size_t size_bytes)
+{
+	for (ssize_t wrote = 0; size_bytes > 0; bytes += wrote, size_bytes -= (size_t)wrote) {
+		wrote = write(fd, bytes, size_bytes);
+		if (wrote < 0 && errno != EINTR)
+			return false;
+		wrote = MAX(wrote, 0);
+	}
+	return true;
+}
+
+static void replay(const struct console *console)
+{
+	char bytes[CHUNK_BYTES];
+	off_t at = 0;
+	for (ssize_t got; (got = pread(console->spool, bytes, sizeof bytes, at)) > 0 &&
+			  write_all(console->real, bytes, (size_t)got);)
+		at += got;
+	if (ftruncate(console->spool, 0) != 0)
+		g_debug("the program's output may be shown again");
+}
+
+/** Without this, a program whose memspy has gone would block on its output, or fail to write it. */
+G_NORETURN static void keep_relaying(const struct console *console, int lifeline)
+{
+	sigset_t all;
+	sigfillset(&all);
+	sigdelset(&all, SIGTERM);
+	sigprocmask(SIG_SETMASK, &all, NULL);
+	for (int fd = 0; fd < MAX(console->lifeline, lifeline) + 1; fd++)
+		if (fd != console->master && fd != console->real && fd != console->spool && fd != lifeline)
+			close(fd);
+	char bytes[CHUNK_BYTES];
+	if (read(lifeline, bytes, 1) == 0)
+		replay(console);
+	for (ssize_t got = 0; got >= 0 || errno == EAGAIN;)
+		if (poll(&(struct pollfd){ console->master, POLLIN, 0 }, 1, -1) &&
+		    (got = read(console->master, bytes, sizeof bytes)) > 0)
+			write_all(console->real, bytes, (size_t)got);
+	_exit(0);
+}
+
+struct console *console_new(GError **error)
+{
+	struct console *console = g_new0(struct console, 1);
+	struct termios modes;
+	struct winsize size;
+	int ends[2] = { -1, -1 };
+	console->master = console->slave = console->lifeline = -1;
+	console->real = open("/dev/tty", O_RDWR | O_CLOEXEC);
+	console->wake = eventfd(0, EFD_CLOEXEC);
+	g_autofree char *spool_path = NULL;
+	console->spool = g_file_open_tmp("memspy-output-XXXXXX", &spool_path, NULL);
+	pid_t helper = -1;
+	if (console->spool >= 0 && unlink(spool_path) == 0 && tcgetattr(console->real, &modes) == 0 &&
+	    ioctl(console->real, TIOCGWINSZ, &size) == 0 &&
+	    openpty(&console->master, &console->slave, NULL, &modes, &size) == 0 &&
+	    pipe2(ends, O_CLOEXEC) == 0) {
+		const int own[] = { console->master, console->slave, console->spool };
+		for (size_t i = 0; i < G_N_ELEMENTS(own); i++)
+			fcntl(own[i], F_SETFD, FD_CLOEXEC);
+		fcntl(console->master, F_SETFL, O_NONBLOCK);
+		console->lifeline = ends[1];
+		helper = fork();
+	}
+	if (helper == 0)
+		keep_relaying(console, ends[0]);
+	if (helper < 0)
+		fail_with_errno(error, "cannot make a terminal for the program (--batch needs none)");
+	close(ends[0]);
+	if (helper < 0)
+		g_clear_pointer(&console, console_free);
+	return console;
+}
+
+int console_terminal(const struct console *console)
+{
+	return console->slave;
+}
+
+/** With the lock held. Returns what read() does. */
+static ssize_t take_output(struct console *console)
+{
+	char bytes[CHUNK_BYTES];
+	ssize_t got = read(console->master, bytes, sizeof bytes);
+	// With a full disk, it is better on top of the dashboard than lost.
+	if (got > 0 && !console->is_handed_over &&
+	    pwrite(console->spool, bytes, (size_t)got, console->spooled_bytes) == got)
+		console->spooled_bytes += got;
+	else if (got > 0)
+		write_all(console->real, bytes, (size_t)got);
+	console->version += got > 0;
+	return got;
+}
+
+static void read_output(void *job, void *data)
+{
+	(void)data;
+	struct console *console = job;
+	for (bool is_open = true, has_input = true; is_open && !console->is_closing;) {
+		struct pollfd waits[] = { { console->master, POLLIN, 0 },
+					  { console->wake, POLLIN, 0 },
+					  { console->takes_input && has_input ? console->real : -1, POLLIN,
+					    0 } };
+		char bytes[ARCH_PAGE_BYTES];
+		poll(waits, G_N_ELEMENTS(waits), -1);
+		if (waits[1].revents)
+			eventfd_read(console->wake, &(eventfd_t){ 0 });
+		if (waits[2].revents) {
+			ssize_t got = read(console->real, bytes, sizeof bytes);
+			has_input = got > 0;
+			write_all(console->master, has_input ? bytes : "\004", has_input ? (size_t)got : 1);
+		}
+		G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
+		is_open = take_output(console) >= 0 || errno == EAGAIN;
+	}
+}
+
+void console_start(struct console *console, pid_t program)
+{
+	close(g_steal_fd(&console->slave));
+	console->program = program;
+	console->reader = helper_thread_new(read_output, NULL);
+	g_thread_pool_push(console->reader, console, NULL);
+}
+
+/** How much of @at is a terminal's control sequence. */
+static size_t sequence_length(const char *at)
+{
+	if (at[1] == ']')
+		return 2 + strcspn(at + 2, "\a\033\n") + (at[2 + strcspn(at + 2, "\a\033\n")] == '\a');
+	size_t length = at[1] == '[' ? 2 : 1;
+	while (at[length] >= ' ' && at[length] < (at[1] == '[' ? '@' : '0'))
+		length++;
+	return length + (at[length] > ' ');
+}
+
+void console_lines(struct console *console, GString *text)
+{
+	g_autofree char *bytes = g_malloc(SHOWN_BYTES + 1);
+	off_t end = lseek(console->spool, 0, SEEK_END), start = MAX(end - SHOWN_BYTES, 0);
+	ssize_t got = MAX(pread(console->spool, bytes, (size_t)(end - start), start), 0);
+	for (ssize_t i = 0; i < got; i++)
+		bytes[i] = bytes[i] ? bytes[i] : '\a';
+	bytes[got] = '\0';
+	g_autoptr(GString) line = g_string_new(NULL);
+	for (const char *at = start && strchr(bytes, '\n') ? strchr(bytes, '\n') + 1 : bytes;; at++) {
+		if (!*at || *at == '\n' || line->len >= MAX_LINE_BYTES) {
+			append_escaped(text, line->str);
+			g_string_append_c(text, '\n');
+			g_string_truncate(line, 0);
+		}
+		if (!*at)
+			return;
+		if (*at == ESCAPE)
+			at += sequence_length(at) - 1;
+		else if (*at == '\r' && at[strspn(at, "\r")] != '\n' && at[1])
+			g_string_truncate(line, 0);
+		else if (*at == '\b')
+			g_string_truncate(line, line->len - (line->len > 0));
+		else if (*at == '\t')
+			g_string_append_printf(line, "%*s", (int)(TAB_COLUMNS - line->len % TAB_COLUMNS), "");
+		else if (!strchr("\r\n\a", *at))
+			g_string_append_c(line, *at);
+	}
+}
+
+unsigned console_version(const struct console *console)
+{
+	return console->version;
+}
+
+void console_type(struct console *console, const char *bytes, size_t size_bytes)
+{
+	// The program keeps its real controlling terminal, so that nothing hangs up on it; this one raises no
+	// signals.
+	struct termios modes;
+	if (size_bytes == 1 && tcgetattr(console->master, &modes) == 0 && (modes.c_lflag & ISIG) &&
+	    ((cc_t)*bytes == modes.c_cc[VINTR] || (cc_t)*bytes == modes.c_cc[VQUIT]))
+		kill(console->program, (cc_t)*bytes == modes.c_cc[VINTR] ? SIGINT : SIGQUIT);
+	write_all(console->master, bytes, size_bytes);
+}
+
+void console_resize(const struct console *console, int rows, int columns)
+{
+	ioctl(console->master, TIOCSWINSZ,
+	      &(struct winsize){ (unsigned short)MAX(rows, 1), (unsigned short)columns, 0, 0 });
+}
+
+void console_hand_over(struct console *console, bool with_input)
+{
+	struct termios modes;
+	if (!console)
+		return;
+	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
+	replay(console);
+	console->is_handed_over = true;
+	// Only what is waiting: a program that goes on writing must not keep us here.
+	for (int reads = 0; reads < CHUNK_BYTES / ARCH_PAGE_BYTES && take_output(console) > 0; reads++)
+		continue;
+	if (with_input && tcgetattr(console->master, &modes) == 0) {
+		modes.c_lflag &= ~(tcflag_t)ECHO;
+		tcsetattr(console->master, TCSANOW, &modes);
+	}
+	console->takes_input = with_input;
+	eventfd_write(console->wake, 1);
+}
+
+void console_free(struct console *console)
+{
+	if (!console)
+		return;
+	console->is_closing = true;
+	eventfd_write(console->wake, 1);
+	if (console->reader) {
+		g_thread_pool_free(console->reader, FALSE, TRUE);
+		console_hand_over(console, false);
+	}
+	const int own[] = { console->master, console->slave, console->real,
+			    console->spool,  console->wake,  console->lifeline };
+	for (size_t i = 0; i < G_N_ELEMENTS(own); i++)
+		close(own[i]);
+	g_free(console);
+}

@@ -1,0 +1,152 @@
+/* View 3: which sites keep growing. */
+#include "ui/state.h"
+
+enum { FIRST_STEP_MS = 400, SPARK_COLUMNS = 12, WIDE_COLUMNS = 110, PANEL_SHARE = 3 };
+
+#define MOMENT(ui, index) (&g_array_index((ui)->history, struct moment, index))
+
+void growth_restart(struct ui *ui)
+{
+	for (guint i = 0; i < ui->history->len; i++)
+		g_array_unref(MOMENT(ui, i)->sites);
+	g_array_set_size(ui->history, 0);
+	ui->history_step_ms = FIRST_STEP_MS;
+}
+
+void growth_note(struct ui *ui, const struct snapshot *snap)
+{
+	uint64_t now_ms = facts_number(snap->facts, "elapsed_ms");
+	if (snap->reclaims != ui->reclaims)
+		growth_restart(ui);
+	ui->reclaims = snap->reclaims;
+	if (ui->history->len && now_ms - MOMENT(ui, ui->history->len - 1)->ms < ui->history_step_ms)
+		return;
+	// The history keeps its length, and covers more time with fewer moments.
+	if (ui->history->len == 2 * HISTORY_COLUMNS) {
+		for (guint i = 1; i < ui->history->len; i++) {
+			g_array_unref(MOMENT(ui, i)->sites);
+			g_array_remove_index(ui->history, i);
+		}
+		ui->history_step_ms = (now_ms - MOMENT(ui, 0)->ms) / HISTORY_COLUMNS;
+	}
+	struct moment moment = { now_ms, g_array_new(FALSE, FALSE, sizeof(struct site_bytes)) };
+	for (guint i = 0; i < snap->sites->len; i++) {
+		struct site_bytes site = {
+			i, SNAPSHOT_ROW(snap, sites, snapshot_site, i)->counters[SITE_LIVE_BYTES]
+		};
+		if (site.live_bytes)
+			g_array_append_val(moment.sites, site);
+	}
+	g_array_append_val(ui->history, moment);
+}
+
+static int by_index(const void *left, const void *right)
+{
+	uint32_t a = ((const struct site_bytes *)left)->index, b = ((const struct site_bytes *)right)->index;
+	return (a > b) - (a < b);
+}
+
+static double bytes_at(const struct moment *moment, uint32_t index)
+{
+	guint found = 0;
+	return g_array_binary_search(moment->sites, &(struct site_bytes){ index, 0 }, by_index, &found)
+		       ? (double)g_array_index(moment->sites, struct site_bytes, found).live_bytes
+		       : 0;
+}
+
+/** What has grown at first and then stopped is a cache that has filled, so the later half must bear the rate
+ * out. */
+static double bytes_a_minute(const struct ui *ui, uint32_t index, uint64_t now_ms)
+{
+	double now = (double)SNAPSHOT_ROW(ui->snap, sites, snapshot_site, index)->counters[SITE_LIVE_BYTES],
+	       rates[2];
+	for (guint half = 0; half < 2; half++) {
+		const struct moment *from = MOMENT(ui, half * (ui->history->len - 1) / 2);
+		rates[half] = (now - bytes_at(from, index)) * 60000 / (double)MAX(now_ms - from->ms, 1);
+	}
+	return CLAMP(rates[0] > 0 ? MIN(rates[0], MAX(rates[1], 0)) : rates[0], -0x1p62, 0x1p62);
+}
+
+struct grower {
+	double rate;
+	uint64_t live_bytes;
+	uint32_t index;
+};
+
+static bool outranks(const struct grower *a, const struct grower *b)
+{
+	return a->rate > b->rate || (a->rate == b->rate && a->live_bytes > b->live_bytes);
+}
+
+static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
+{
+	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
+	g_autofree bool *matches = ui_filter(ui) ? report_match_nodes(ui->snap, ui_filter(ui)) : NULL;
+	for (guint i = 0; i < ui->snap->sites->len; i++) {
+		const struct snapshot_site *site = SNAPSHOT_ROW(ui->snap, sites, snapshot_site, i);
+		if (!site->counters[SITE_LIVE_BYTES] || (matches && !matches[site->node]))
+			continue;
+		struct grower next = { bytes_a_minute(ui, i, now_ms), site->counters[SITE_LIVE_BYTES], i };
+		guint at = top->len;
+		while (at > 0 && outranks(&next, &g_array_index(top, struct grower, at - 1)))
+			at--;
+		if (at < MAX_LISTED_ROWS)
+			g_array_insert_val(top, at, next);
+		g_array_set_size(top, MIN(top->len, MAX_LISTED_ROWS));
+	}
+	return top;
+}
+
+static void append_trend(GString *line, const struct ui *ui, const struct grower *grower, int width)
+{
+	double values[HISTORY_COLUMNS], least = (double)grower->live_bytes, most = least;
+	for (int column = 0; column < width; column++) {
+		values[column] =
+			column + 1 == width
+				? (double)grower->live_bytes
+				: bytes_at(MOMENT(ui, (guint)column * ui->history->len / (guint)(width - 1)),
+					   grower->index);
+		least = MIN(least, values[column]);
+		most = MAX(most, values[column]);
+	}
+	for (int column = 0; column < width; column++)
+		append_spark(line, most > least ? (values[column] - least) / (most - least) : 0);
+}
+
+void growth_build(struct ui *ui)
+{
+	uint64_t now_ms = facts_number(ui->snap->facts, "elapsed_ms"),
+		 span_ms = ui->history->len ? now_ms - MOMENT(ui, 0)->ms : 0;
+	if (!span_ms) {
+		page_add(ui->page.lines, DIM "%s",
+			 ui->is_recording
+				 ? "Growth needs an earlier snapshot; ] goes to a later one, if there is any."
+				 : "Measuring...");
+		return;
+	}
+	int width = screen_columns() >= WIDE_COLUMNS ? HISTORY_COLUMNS : SPARK_COLUMNS;
+	g_autofree char *filter = escaped(ui->filter->str);
+	page_add(ui->page.head, DIM "Steady growth in the %s since the %s%s%s%s", word_duration(span_ms).text,
+		 ui->has_mark ? "mark" : "first snapshot",
+		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "",
+		 *filter ? ", matching " PLAIN YELLOW : "", filter);
+	page_add(ui->page.head, REVERSE "%11s" BOLD " %10s FREED %-*s SITE", "GROWTH/MIN", "LIVE", width,
+		 "TREND");
+	g_autoptr(GArray) growers = find_growers(ui, now_ms);
+	g_autoptr(GString) line = g_string_new(NULL);
+	for (guint i = 0; i < growers->len; i++) {
+		const struct grower *grower = &g_array_index(growers, struct grower, i);
+		const struct snapshot_site *site = SNAPSHOT_ROW(ui->snap, sites, snapshot_site, grower->index);
+		g_string_printf(line, "%11s %10s %4.0f%% %s",
+				(int64_t)grower->rate ? word_signed_bytes((int64_t)grower->rate).text : "0",
+				word_bytes(grower->live_bytes).text,
+				100 - 100 * MIN((double)site->counters[SITE_LIVE_BLOCKS] /
+							(double)MAX(site->counters[SITE_CALLS], 1),
+						1),
+				grower->rate >= 1 ? YELLOW : DIM);
+		append_trend(line, ui, grower, width);
+		append_site_name(g_string_append(line, PLAIN " "), ui, site);
+		page_add_choice(&ui->page, grower->index + 1ULL, line);
+	}
+	ui->page.panel_rows = screen_rows() / PANEL_SHARE;
+}

@@ -1,0 +1,95 @@
+/* The sites of the malloc heap as a tree of functions: outward from the allocations, or inward from main(). */
+#include "ui/state.h"
+
+#include "report/export.h"
+
+enum { MAX_LINES = 2000, MAX_BRANCHES = 100, MAX_INDENT = 24, OPEN_SHARE = 5 };
+
+struct grower {
+	struct ui *ui;
+	double total;
+	int64_t *weights;       /* of each path, with all that it leads to */
+	uint32_t *first, *next; /* link the paths that weigh anything to their parents */
+};
+
+/** Returns whether it is open. */
+static bool add_branch(const struct grower *grower, uint64_t id, const char *name, int64_t weight, int indent,
+		       bool has_more, bool starts_open)
+{
+	struct ui *ui = grower->ui;
+	bool is_open = has_more && starts_open != g_hash_table_contains(ui->toggled, GSIZE_TO_POINTER(id));
+	g_autoptr(GString) line = g_string_new(NULL);
+	g_string_printf(line, "%10s %5.1f%%  %*s%s %s", ranking_word(ui->ranking, weight).text,
+			100 * (double)weight / grower->total, 2 * MIN(indent, MAX_INDENT), "",
+			!has_more ? " "
+			: is_open ? glyph("▾", "-")
+				  : glyph("▸", "+"),
+			name);
+	page_add_choice(&ui->page, id, line);
+	return is_open && ui->page.lines->len < MAX_LINES;
+}
+
+static void add_callers(const struct grower *grower, const GArray *paths, uint64_t above, int indent)
+{
+	const struct name_tree *names = &grower->ui->names;
+	g_autoptr(GArray) groups = name_tree_group(names, paths);
+	for (guint i = 0; i < MIN(groups->len, MAX_BRANCHES); i++) {
+		const struct path_group *group = &g_array_index(groups, struct path_group, i);
+		uint64_t id = (above + group->name) * ARCH_MULTIPLIER | 1;
+		// A lone caller needs no key to show.
+		if ((group->name || !above) &&
+		    add_branch(grower, id, names->names->pdata[group->name], group->weight, indent,
+			       group->callers->len > 0, above && groups->len == 1))
+			add_callers(grower, group->callers, id, indent + (!above || groups->len > 1));
+	}
+}
+
+static int heaviest_first(const void *left, const void *right, void *weights)
+{
+	int64_t a = ((const int64_t *)weights)[*(const uint32_t *)left],
+		b = ((const int64_t *)weights)[*(const uint32_t *)right];
+	return (a < b) - (a > b);
+}
+
+static void add_callees(const struct grower *grower, uint32_t parent, int indent)
+{
+	g_autoptr(GArray) children = g_array_new(FALSE, FALSE, sizeof(uint32_t));
+	for (uint32_t path = grower->first[parent]; path; path = grower->next[path])
+		g_array_append_val(children, path);
+	g_array_sort_with_data(children, heaviest_first, grower->weights);
+	for (guint i = 0; i < MIN(children->len, MAX_BRANCHES); i++) {
+		uint32_t path = g_array_index(children, uint32_t, i);
+		int64_t weight = grower->weights[path];
+		if (add_branch(grower, path, name_tree_name(&grower->ui->names, path), weight, indent,
+			       grower->first[path],
+			       (double)weight >= grower->total / OPEN_SHARE || children->len == 1))
+			add_callees(grower, path,
+				    indent + (children->len > 1 || grower->next[grower->first[path]]));
+	}
+}
+
+void tree_build(struct ui *ui, const GPtrArray *sites)
+{
+	g_autoptr(GArray) paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path));
+	struct grower grower = {
+		.ui = ui, .total = (double)MAX(export_weigh(ui->snap, sites, ui->ranking, &ui->names, paths), 1)
+	};
+	g_autofree char *title = g_ascii_strup(ui->ranking->key, -1);
+	page_add(ui->page.head, REVERSE "%10s" BOLD "  SHARE  %s", title,
+		 ui->layout == LAYOUT_CALLERS ? "FUNCTION, AND WHAT CALLS IT" : "FUNCTION, AND WHAT IT CALLS");
+	if (ui->layout == LAYOUT_CALLERS) {
+		add_callers(&grower, paths, 0, 0);
+		return;
+	}
+	const struct stack_tree *tree = &ui->names.paths;
+	g_autofree int64_t *weights = grower.weights = export_sum_paths(&ui->names, paths);
+	g_autofree uint32_t *first = grower.first = g_new0(uint32_t, tree->count),
+			    *next = grower.next = g_new0(uint32_t, tree->count);
+	for (uint32_t path = 1; path < tree->count; path++) {
+		if (weights[path] > 0) {
+			next[path] = first[stack_tree_node(tree, path)->parent];
+			first[stack_tree_node(tree, path)->parent] = path;
+		}
+	}
+	add_callees(&grower, STACK_ROOT, 0);
+}
