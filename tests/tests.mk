@@ -18,6 +18,7 @@ SUBMAKE = $(MAKE) --no-print-directory -j$(JOBS) --output-sync=target
 
 test:
 	@tests/packages.sh test
+	@tests/tools.sh $(DRIVERS)/tools
 	$(SUBMAKE) check
 	$(SUBMAKE) check $(SANITIZED)
 	$(SUBMAKE) run-fuzzers $(FUZZING) FUZZ_LIMIT='-runs=20000 -seed=1'
@@ -48,7 +49,7 @@ TEST_SUPPORT := $(wildcard tests/support/*.[ch])
 TESTED_OBJECTS := $(filter-out %/main.c.o,$(OBJECTS))
 # Set ONLY to a pattern to choose cases. A saboteur is preloaded into memspy, ahead of the sanitizer's runtime.
 TEST_ENVIRONMENT = MEMSPY='$(abspath $(BUILD)/memspy)' TEST_SOURCES='$(abspath tests)' \
-	TEST_PROGRAMS='$(abspath $(DRIVERS)/programs)' G_SLICE=always-malloc \
+	TEST_PROGRAMS='$(abspath $(DRIVERS)/programs)' TEST_TOOLS='$(abspath $(DRIVERS)/tools)' G_SLICE=always-malloc \
 	ASAN_OPTIONS=verify_asan_link_order=0:exitcode=99 UBSAN_OPTIONS=print_stacktrace=1:exitcode=99
 
 $(DRIVERS)/process/%: tests/process/%.c $(TEST_SUPPORT)

@@ -155,7 +155,8 @@ void budgets_judge(struct session *session);
 int budgets_report(const struct workshop *workshop, GString *out);
 
 /* tripwire.c */
-#define GDB_THREAD_COMMAND "python [t.switch() for t in gdb.selected_inferior().threads() if t.ptid[1] == %d]"
+/** A shell command that starts gdb on the stopped thread @tid, ready to continue. */
+char *tripwire_gdb_command(pid_t pid, pid_t tid);
 struct tripwire tripwire_of(const struct options *options);
 void tripwire_arm(struct session *session);
 bool tripwire_trips(void *session, const struct waiting_call *call);

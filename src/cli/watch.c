@@ -325,14 +325,11 @@ static void close_dashboard(struct watch *watch)
 
 static void become_gdb(pid_t pid, pid_t tid, GError **error)
 {
-	g_autofree char *id = g_strdup_printf("%d", pid), *select = g_strdup_printf(GDB_THREAD_COMMAND, tid);
+	g_autofree char *gdb = tripwire_gdb_command(pid, tid), *command = g_strdup_printf("exec %s -q -ex backtrace", gdb);
 	static const int inherited[] = { SIGPIPE, SIGXFSZ, SIGTTIN, SIGTTOU };
 	for (size_t i = 0; i < G_N_ELEMENTS(inherited); i++)
 		signal(inherited[i], SIG_DFL);
-	// gdb holds the process now, so the stop can be lifted; `continue` would meet it again otherwise.
-	g_autofree char *lift = g_strdup_printf("shell kill -CONT %d", pid);
-	execlp("gdb", "gdb", "-q", "-p", id, "-ex", "handle SIGCONT SIGSTOP nostop noprint nopass", "-ex", lift,
-	       "-ex", select, "-ex", "backtrace", NULL);
+	execl("/bin/sh", "sh", "-c", command, NULL);
 	fail_with_errno(error, "cannot run gdb");
 }
 

@@ -100,7 +100,7 @@ TEST(a_snapshot_costs_what_has_changed)
 		memspy_snapshot(spy, i);
 		sizes[i] = strtol(FINISH(START("stat", "-c%s", RECORDING), 0)->out->str, NULL, 10);
 	}
-	assert_true(sizes[2] - sizes[1] < 1000 && sizes[1] > 3000);
+	assert_true(sizes[2] - sizes[1] < 2000 && sizes[1] > 4000);
 	assert_int_equal(json_array_size(sites_in(REPORT(RECORDING), "leak_blocks")), 400);
 }
 

@@ -22,21 +22,6 @@ static void assert_works_through_visits(struct process *service)
 	assert_contains(FINISH(service, 0)->out->str, "all correct");
 }
 
-static const char *redis_do(const char *command)
-{
-	struct process *client = SHELL("redis-cli -s redis.sock %s", command);
-	process_finish(client);
-	return client->out->str;
-}
-
-static struct process *redis_start(void)
-{
-	struct process *redis =
-		START("redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", "");
-	await(strcmp(redis_do("ping"), "PONG\n") == 0);
-	return redis;
-}
-
 TEST(redis_shows_who_holds_new_values)
 {
 	struct process *spy = memspy_attach(redis_start()->pid, NULL);

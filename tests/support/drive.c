@@ -76,3 +76,18 @@ void memspy_snapshot(const struct process *spy, int count)
 	kill(spy->pid, SIGUSR1);
 	await(count_snapshots() >= count);
 }
+
+const char *redis_do(const char *command)
+{
+	struct process *client = SHELL("redis-cli -s redis.sock %s", command);
+	process_finish(client);
+	return client->out->str;
+}
+
+struct process *redis_start(void)
+{
+	struct process *redis =
+		START("redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", "");
+	await(strcmp(redis_do("ping"), "PONG\n") == 0);
+	return redis;
+}

@@ -177,3 +177,30 @@ void judge(const json_t *report, const char *output)
 			judge_alike(report, words[1]);
 	}
 }
+
+const char *finding_in(const json_t *report, const char *kind)
+{
+	for (size_t i = 0; i < json_array_size(value_at(report, "findings")); i++)
+		if (strcmp(string_at(report, text_of("findings.%zu.kind", i)), kind) == 0)
+			return string_at(report, text_of("findings.%zu.text", i));
+	return NULL;
+}
+
+int64_t ledger_sum(const json_t *report)
+{
+	int64_t sum = 0;
+	json_t *parts = value_at(report, "rss.parts");
+	for (void *at = json_object_iter(parts); at; at = json_object_iter_next(parts, at)) {
+		assert_true(json_integer_value(json_object_iter_value(at)) >= 0);
+		sum += json_integer_value(json_object_iter_value(at));
+	}
+	return sum;
+}
+
+void assert_ledger_adds_up(const json_t *report)
+{
+	int64_t kernel_bytes = number_at(report, "rss.kernel_bytes");
+	assert_int_equal(ledger_sum(report), number_at(report, "rss.total_bytes"));
+	assert_in_range(ledger_sum(report), kernel_bytes * 99 / 100, kernel_bytes * 101 / 100);
+	assert_true(number_at(report, "rss.parts.unexplained") < kernel_bytes / 100);
+}

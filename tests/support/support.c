@@ -176,7 +176,7 @@ size_t count_lines(const char *text)
 
 int64_t deadline(void)
 {
-	return g_get_monotonic_time() + (int64_t)LIMIT_SECONDS * G_USEC_PER_SEC;
+	return g_get_monotonic_time() + (int64_t)setting("DEADLINE", LIMIT_SECONDS) * G_USEC_PER_SEC;
 }
 
 static void prepare_child(void *data G_GNUC_UNUSED)

@@ -99,6 +99,12 @@ long puppet_ask(struct process *puppet, const char *command);
 /** Fails unless its code and its mappings are as before, it still allocates, and it exits with 0. */
 void puppet_assert_unharmed(struct process *puppet);
 
+/* redis-server, on a socket in the test's folder */
+
+struct process *redis_start(void);
+/** @command is as a shell would have it. Returns the answer. */
+const char *redis_do(const char *command);
+
 /* memspy */
 
 #define RECORDING "out.memspy"
@@ -135,5 +141,12 @@ const char *stack_of(const json_t *report, const json_t *site);
 json_t *sites_in(const json_t *report, const char *function);
 json_t *only_site_in(const json_t *report, const char *function);
 int64_t total_in(const json_t *report, const char *function, const char *counter);
+/** The JSON of `memspy snapshot`. */
+#define SNAPSHOT(pid) json_of(FINISH(MEMSPY("snapshot", "--format=json", pid), 0)->out->str)
+/** The text of the finding of @kind, or NULL. */
+const char *finding_in(const json_t *report, const char *kind);
+int64_t ledger_sum(const json_t *report);
+/** Fails unless the rows add up to the kernel's RSS, with under 1% unexplained. */
+void assert_ledger_adds_up(const json_t *report);
 /** Holds @report against the EXPECT, STACK and ALIKE lines of a program written with corpus.h. */
 void judge(const json_t *report, const char *output);

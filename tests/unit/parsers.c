@@ -1,4 +1,4 @@
-#include "cli/options.h"
+#include "cli/values.h"
 #include "modules/perf_map.h"
 #include "report/words.h"
 #include "support/support.h"

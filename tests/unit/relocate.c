@@ -153,7 +153,7 @@ TEST(what_is_out_of_reach_is_refused)
 	const struct arch_code code = { load, 0x1000, sizeof load };
 	g_autoptr(GArray) moves = g_array_new(FALSE, FALSE, sizeof(struct arch_move));
 	g_autoptr(GByteArray) moved = g_byte_array_new();
-	const struct arch_entry_plan plan = { 0x1000, 7, 0 };
+	const struct arch_entry_plan plan = { 0x1000, 7, 0, false };
 	assert_true(arch_relocate(&code, &plan, 0x7fff0000, moved, moves));
 	assert_false(arch_relocate(&code, &plan, 0x90000000, moved, moves));
 }

@@ -1,0 +1,97 @@
+/* The scan for leaks, against valgrind. */
+#include "support/support.h"
+
+enum { NODE_BYTES = 64, LOST_NODES = 13 };
+
+static const char *leaker_path(void)
+{
+	return build("fixtures/leaker.c", PUPPET_BUILD);
+}
+
+static void assert_verdict(const json_t *report)
+{
+	assert_int_equal(total_in(report, "lose_list", "lost_blocks"), 10);
+	assert_int_equal(total_in(report, "lose_list", "indirectly_lost_bytes"), 9 * NODE_BYTES);
+	assert_int_equal(total_in(report, "lose_ring", "indirectly_lost_bytes"), NODE_BYTES);
+	assert_int_equal(total_in(report, "lose_behind_freed", "lost_blocks"), 1);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), LOST_NODES);
+	assert_string_equal(string_at(only_site_in(report, "keep_in_cache"), "reachable_from"), "cache");
+	assert_contains(string_at(only_site_in(report, "keep_on_stack"), "reachable_from"), "thread");
+}
+
+static int64_t valgrind_figure(const char *text, const char *label)
+{
+	return strstr(text, label) ? strtol(strstr(text, label) + strlen(label), NULL, 10) : 0;
+}
+
+static int64_t lost_under_valgrind(const char *command)
+{
+	const char *text = FINISH(SHELL("valgrind --undef-value-errors=no %s 2>&1 | tr -d ,", command), 0)->out->str;
+	assert_contains(text, "HEAP SUMMARY");
+	return valgrind_figure(text, "definitely lost:") + valgrind_figure(text, "indirectly lost:");
+}
+
+TEST(the_verdict_is_valgrinds)
+{
+	FINISH(MEMSPY_RUN("--leaks", leaker_path()), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_verdict(report);
+	assert_int_equal(number_at(report, "totals.lost_bytes"), lost_under_valgrind(leaker_path()));
+	const char *text = FINISH(MEMSPY("report", RECORDING), 0)->out->str;
+	assert_contains(text, "reachable from `cache`");
+	assert_contains(text, "LEAK: 640 B in 10 blocks");
+}
+
+TEST(a_live_process_is_scanned_through_its_older_blocks)
+{
+	const char *programs[] = { leaker_path(), build("fixtures/leaker.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc") };
+	for (size_t i = 0; i < G_N_ELEMENTS(programs); i++) {
+		// jemalloc's thread cache would keep the freed holder, and what it points to, looking alive.
+		struct process *leaker = puppet_ready(START("env", "MALLOC_CONF=tcache:false", programs[i], "wait"));
+		struct process *spy = memspy_attach(leaker->pid, "--leaks");
+		process_send(leaker, "");
+		process_expect(leaker, "done");
+		memspy_detach(spy);
+		assert_verdict(REPORT(RECORDING));
+		FINISH(leaker, 0);
+	}
+}
+
+TEST(sound_programs_leak_nothing)
+{
+	const char *commands[] = { "sqlite3 :memory: 'select 1'", "/usr/bin/python3 -c 'import json'" };
+	for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
+		FINISH(SHELL("exec \"$MEMSPY\" run --batch --max-leak 0 -o " RECORDING " %s", commands[i]), 0);
+		assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_bytes"), lost_under_valgrind(commands[i]));
+	}
+}
+
+TEST(suppressions_read_as_people_save_them)
+{
+	file_write("known", "\xef\xbb\xbf# known\r\n\r\n  LEAK: lose_l*t \r\nleak:^lose_ring$");
+	FINISH(MEMSPY_RUN("--leaks", "--suppressions=known", leaker_path()), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 1);
+	assert_int_equal(number_at(report, "leaks.suppressed_blocks"), LOST_NODES - 1);
+	file_write("known", "leak:a\nlose_list\n");
+	assert_refusal(MEMSPY_RUN("--leaks", "--suppressions=known", "true"), 125, "line 2");
+}
+
+TEST(without_a_scan_nothing_is_claimed)
+{
+	FINISH(MEMSPY_RUN(leaker_path()), 0);
+	assert_true(json_is_null(value_at(REPORT(RECORDING), "totals.lost_bytes")));
+	assert_refusal(MEMSPY("report", "--by=lost", RECORDING), 125, "--leaks");
+}
+
+int main(void)
+{
+	const struct CMUnitTest cases[] = {
+		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
+		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
+		CASE(sound_programs_leak_nothing),
+		CASE(suppressions_read_as_people_save_them),
+		CASE(without_a_scan_nothing_is_claimed),
+	};
+	return RUN_CASES(cases);
+}
