@@ -62,18 +62,24 @@ $(BUILD)/generated/%.o: $(BUILD)/generated/%.c
 $(BUILD)/src/report/pprof.c.o: $(BUILD)/generated/profile.pb-c.h
 .SECONDARY: $(BUILD)/generated/profile.pb-c.c
 
-INSTALLED := bin/memspy share/man/man1/memspy.1 share/man/man5/memspy-recording.5
+ZSH_FOLDER ?= site-functions
+ROOT = $(DESTDIR)$(PREFIX)
+PAGES := $(foreach page,$(notdir $(wildcard man/*)),share/man/man$(subst .,,$(suffix $(page)))/$(page))
+COMPLETIONS = bash:share/bash-completion/completions/memspy zsh:share/zsh/$(ZSH_FOLDER)/_memspy \
+	fish:share/fish/vendor_completions.d/memspy.fish
 
 install: $(BUILD)/memspy
-	install -D -m 755 $(BUILD)/memspy "$(DESTDIR)$(PREFIX)/bin/memspy"
-	install -D -m 644 man/memspy.1 "$(DESTDIR)$(PREFIX)/share/man/man1/memspy.1"
-	install -D -m 644 man/memspy-recording.5 "$(DESTDIR)$(PREFIX)/share/man/man5/memspy-recording.5"
+	install -D -m 755 $< "$(ROOT)/bin/memspy"
+	for page in $(PAGES); do install -D -m 644 "man/$${page##*/}" "$(ROOT)/$$page" || exit; done
+	for item in $(COMPLETIONS); do \
+		$< completion "$${item%:*}" | install -D -m 644 /dev/stdin "$(ROOT)/$${item#*:}" || exit; done
 
 uninstall:
-	for file in $(INSTALLED); do rm -f "$(DESTDIR)$(PREFIX)/$$file"; done
+	for item in bin/memspy $(PAGES) $(COMPLETIONS); do rm -f "$(ROOT)/$${item#*:}"; done
 
 clean:
 	rm -rf $(BUILD)
 
+include packaging/packaging.mk
 -include tests/tests.mk
 -include $(OBJECTS:.o=.d) $(RECORDER_OBJECTS:.o=.d)

@@ -6,11 +6,13 @@ set -eu
 build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdw-dev libelf-dev libglib2.0-dev libiberty-dev
 	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
 demo="sqlite3:sqlite3"
-bench="heaptrack:heaptrack lua5.4:lua5.4 python3 sqlite3:sqlite3 valgrind:valgrind"
+bench="clang-format:clang-format heaptrack:heaptrack libjemalloc-dev lua5.4:lua5.4 nodejs:node perl:perl python3
+	redis-server:redis-server redis-tools:redis-cli rustc:rustc sqlite3:sqlite3 tmux:tmux valgrind:valgrind"
 fuzz="clang:clang libclang-rt-dev zstd:zstd"
 lint="clang-format:clang-format clang-tidy:clang-tidy g++:c++ libcmocka-dev libgoogle-perftools-dev libjemalloc-dev
-	libmimalloc-dev libunwind-dev mandoc:mandoc"
-test="$fuzz default-jdk-headless:javac g++:c++ libcmocka-dev libdebuginfod1 libgoogle-perftools-dev libjemalloc-dev
+	libmimalloc-dev libunwind-dev mandoc:mandoc node-typescript:tsc"
+test="$fuzz bsdutils:script chromium:chromium curl:curl dpkg-dev:dpkg-shlibdeps fish:fish gdb:gdb golang-go:go libdevel-nytprof-perl
+	 tmux:tmux zsh:zsh default-jdk-headless:javac g++:c++ libcmocka-dev libdebuginfod1 libgoogle-perftools-dev libjemalloc-dev
 	libmimalloc-dev libunwind-dev lua5.4:lua5.4 musl-tools:musl-gcc nodejs:node python3 redis-server:redis-server
 	redis-tools:redis-cli rustc:rustc sqlite3:sqlite3 valgrind:valgrind xz-utils:xz"
 

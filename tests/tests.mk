@@ -34,7 +34,7 @@ demo:
 bench:
 	@tests/packages.sh bench
 	@$(SUBMAKE) -s all
-	python3 tests/bench/bench.py $(BUILD)/memspy $(ONLY)
+	python3 -B tests/bench/bench.py $(BUILD)/memspy $(ONLY)
 
 soak:
 	@tests/packages.sh test
@@ -83,20 +83,21 @@ run-fuzzer-%: $(BUILD)/fuzz/%
 	@G_SLICE=always-malloc $< $(FUZZ_LIMIT) -timeout=20 -artifact_prefix=$<. $<.corpus >$<.log 2>&1 || { tail -40 $<.log; exit 1; }
 	@echo "fuzzer $*: $$(tail -1 $<.log)"
 
-FORMATTED := $(shell find src ui tests -name '*.[ch]' -o -name '*.cpp')
+FORMATTED := $(shell find src ui packaging tests -name '*.[ch]' -o -name '*.cpp')
 TIDIED := $(filter-out %.h,$(FORMATTED))
 
 lint:
 	@tests/packages.sh lint
 	clang-format --dry-run --Werror $(FORMATTED)
 	mandoc -T lint -W warning man/*
+	for script in src/report/web/*.js; do tsc --allowJs --checkJs --noEmit --strict --target es2020 $$script || exit; done
 	$(SUBMAKE) -s all BUILD=$(BUILD)/strict WERROR=-Werror
 	$(SUBMAKE) -s all BUILD=$(BUILD)/strict-clang WERROR=-Werror CC=clang
 	$(SUBMAKE) -s -k tidy
 
 tidy: $(TIDIED:%=$(BUILD)/tidy/%.ok)
 
-$(BUILD)/tidy/%.ok: % $(filter %.h,$(FORMATTED)) $(shell find . -name .clang-tidy -not -path './$(BUILD)/*')
+$(BUILD)/tidy/%.ok: % $(BUILD)/generated/profile.pb-c.h $(filter %.h,$(FORMATTED)) $(shell find . -name .clang-tidy -not -path './$(BUILD)/*')
 	@mkdir -p $(@D)
 	clang-tidy --quiet $< -- $(if $(filter %.cpp,$<),-std=c++17 -fsized-deallocation,$(TEST_FLAGS)) -Itests/corpus >$@.log 2>&1 || \
 		{ cat $@.log; exit 1; }

@@ -18,7 +18,6 @@ struct console {
 	int spool;    /* all the output that the real terminal has yet to get */
 	int lifeline; /* the helper process waits for this to close */
 	int wake;
-	pid_t program;
 	GThreadPool *reader;
 	GMutex lock;
 	off_t spooled_bytes;
@@ -101,8 +100,9 @@ struct console *console_new(GError **error)
 	return console;
 }
 
-int console_terminal(const struct console *console)
+int console_terminal(const struct console *console, int *master)
 {
+	*master = console->master;
 	return console->slave;
 }
 
@@ -144,10 +144,10 @@ static void read_output(void *job, void *data)
 	}
 }
 
-void console_start(struct console *console, pid_t program)
+void console_start(struct console *console)
 {
 	close(g_steal_fd(&console->slave));
-	console->program = program;
+
 	console->reader = helper_thread_new(read_output, NULL);
 	g_thread_pool_push(console->reader, console, NULL);
 }
@@ -200,12 +200,7 @@ unsigned console_version(const struct console *console)
 
 void console_type(struct console *console, const char *bytes, size_t size_bytes)
 {
-	// The program keeps its real controlling terminal, so that nothing hangs up on it; this one raises no
-	// signals.
-	struct termios modes;
-	if (size_bytes == 1 && tcgetattr(console->master, &modes) == 0 && (modes.c_lflag & ISIG) &&
-	    ((cc_t)*bytes == modes.c_cc[VINTR] || (cc_t)*bytes == modes.c_cc[VQUIT]))
-		kill(console->program, (cc_t)*bytes == modes.c_cc[VINTR] ? SIGINT : SIGQUIT);
+
 	write_all(console->master, bytes, size_bytes);
 }
 

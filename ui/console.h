@@ -10,9 +10,9 @@ struct console;
 /** Forks, so call it before any thread starts. */
 struct console *console_new(GError **error);
 /** For the program's standard streams. */
-int console_terminal(const struct console *console);
+int console_terminal(const struct console *console, int *master);
 /** Starts to take in the output of @program, which has been forked. */
-void console_start(struct console *console, pid_t program);
+void console_start(struct console *console);
 
 /** Appends its latest lines to @text, escaped. */
 void console_lines(struct console *console, GString *text);

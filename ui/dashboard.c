@@ -118,7 +118,7 @@ static void run(void *job, void *data)
 	struct ui *ui = &dashboard->ui;
 	for (unsigned shown_output = 0, changed = true; !dashboard->is_closing && !ui->is_leaving;) {
 		for (char *text; (text = g_async_queue_try_pop(dashboard->messages));
-		     g_free(text), changed = true)
+		     g_free(text), changed = ui->is_stale = true)
 			ui_say(ui, "%s", text);
 		for (GString *payload; !ui->is_paused && (payload = g_async_queue_try_pop(dashboard->payloads));
 		     payload_free(payload))
@@ -238,4 +238,10 @@ bool dashboard_view(const char *path, long index, GError **error)
 	}
 	ui_clear(&ui);
 	return ok;
+}
+
+void dashboard_conclude(struct dashboard *dashboard, const char *verdict)
+{
+	dashboard->ui.verdict = verdict;
+	dashboard_say(dashboard, verdict, false);
 }

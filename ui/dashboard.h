@@ -41,3 +41,5 @@ void dashboard_free(struct dashboard *dashboard);
 
 /** Shows a recording, from the snapshot @index, until the user leaves. */
 bool dashboard_view(const char *path, long index, GError **error);
+/** Keeps @verdict, which is never freed, at the top of the Overview. */
+void dashboard_conclude(struct dashboard *dashboard, const char *verdict);

@@ -89,7 +89,7 @@ static void append_tabs(GString *line, const struct ui *ui)
 		ui->is_recording
 			? g_strdup_printf(BOLD "snapshot %zu of 0-%zu", ui->snap->index, ui->snap->count - 1)
 		: ui->is_paused    ? g_strdup(YELLOW "PAUSED")
-		: ui_has_ended(ui) ? g_strdup_printf(YELLOW "ENDED, status %" PRIu64,
+		: ui_has_ended(ui) ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
 						     facts_number(ui->snap->facts, "process.exit_status"))
 				   : g_strdup("");
 	append_right(line, state);

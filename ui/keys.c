@@ -334,6 +334,8 @@ void help_build(struct ui *ui)
 	for_each_binding (binding)
 		if (binding->label)
 			page_add(ui->page.lines, BOLD "%8s" PLAIN "  %s", binding->label, binding->help);
+	// The way out comes first: a small screen does not show every line.
+	g_ptr_array_insert(ui->page.lines, 0, g_ptr_array_steal_index(ui->page.lines, ui->page.lines->len - 1));
 }
 
 static void click(struct ui *ui, struct key key)
@@ -399,7 +401,9 @@ static void answer_leaving(struct ui *ui, int code)
 
 void keys_handle(struct ui *ui, struct key key)
 {
-	page_settle(ui);
+	// A paste is many keys, and none of them needs the page.
+	if (ui->mode == INPUT_KEYS)
+		page_settle(ui);
 	ui->is_stale = true;
 	if (key.code == SPECIAL(KEY_RESIZE))
 		return;

@@ -93,6 +93,8 @@ static void add_findings(struct ui *ui)
 	g_autoptr(GPtrArray) lines = g_ptr_array_new_with_free_func(g_free);
 	json_auto_t *findings = report_findings(ui->snap);
 	size_t width = (size_t)CLAMP(screen_columns() - 1, TREND_COLUMNS, MAX_TEXT_COLUMNS);
+	if (ui->verdict)
+		g_string_append_printf(text, BOLD "%s\n", ui->verdict);
 	if (!facts_number(ui->snap->facts, "leaks.lost_blocks"))
 		report_leak_verdict(text, ui->snap->facts);
 	for (size_t i = 0; i < json_array_size(findings); i++)
@@ -119,7 +121,10 @@ void overview_build(struct ui *ui)
 	add_findings(ui);
 	size_t top = (size_t)CLAMP(screen_rows(), 1, MAX_LISTED_ROWS);
 	g_autoptr(GPtrArray) sites = report_select(
-		ui->snap, &(struct report_options){ rankings, top, NULL, ui->snap->heap_names[HEAP_MALLOC] });
+		ui->snap, &(struct report_options){ rankings, top, NULL,
+						    ui->snap->heap_names[HEAP_FIRST_POOL]
+							    ? NULL
+							    : ui->snap->heap_names[HEAP_MALLOC] });
 	g_autoptr(GString) line = g_string_new(NULL);
 	page_add(ui->page.head, " ");
 	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES", "LIVE", "BLOCKS");
@@ -127,6 +132,8 @@ void overview_build(struct ui *ui)
 		const struct snapshot_site *site = sites->pdata[i];
 		if (!site->counters[SITE_LIVE_BLOCKS])
 			break;
+		if (site->counters[SITE_SEGMENT_OF])
+			continue;
 		g_string_printf(line, "%10s %11s  ", word_bytes(site->counters[SITE_LIVE_BYTES]).text,
 				word_count(site->counters[SITE_LIVE_BLOCKS]).text);
 		append_site_name(line, ui, site);

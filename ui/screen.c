@@ -206,8 +206,10 @@ void screen_draw(int row, const char *text, int skipped, bool lit)
 		wchar_t character = character_at(text, &width);
 		if (width == 0 && !lit)
 			attrset((int)style_of((unsigned)character - FIRST_MARK));
-		if (column + width > COLS)
+		if (column + width > COLS) {
+			mvaddstr(row, COLS - 1, glyph("…", "~"));
 			return;
+		}
 		if (width > 0 && column >= 0)
 			mvaddnwstr(row, column, &character, 1);
 	}

@@ -58,6 +58,7 @@ struct ui {
 	struct page page;
 	bool is_stale;
 	enum input_mode mode;
+	const char *_Atomic verdict; /* on the budgets; NULL until there is one */
 	GString *filter, *message;
 	int64_t message_until_us;
 	bool is_paused, is_leaving;

@@ -72,7 +72,7 @@ void tree_build(struct ui *ui, const GPtrArray *sites)
 {
 	g_autoptr(GArray) paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path));
 	int64_t total = export_weigh(ui->snap, sites, ui->ranking, &ui->names, paths);
-struct grower grower = { .ui = ui, .total = (double)MAX(total, 1) };
+	struct grower grower = { .ui = ui, .total = (double)MAX(total, 1) };
 	g_autofree char *title = g_ascii_strup(ui->ranking->key, -1);
 	page_add(ui->page.head, REVERSE "%10s" BOLD "  SHARE  %s", title,
 		 ui->layout == LAYOUT_CALLERS ? "FUNCTION, AND WHAT CALLS IT" : "FUNCTION, AND WHAT IT CALLS");

@@ -3,7 +3,7 @@
 const char *const operation_names[] = { "alloc",      "dalloc",       "destroy", "commit", "decommit",
 					"purge_lazy", "purge_forced", "split",   "merge",  NULL };
 const char *const purpose_names[] = { "", "metadata", "growth", "exact", NULL };
-const char *const cause_names[] = { "allocation", "free", "decay", "background", "explicit", NULL };
+const char *const cause_names[] = { "allocation", "free", "decay", "background", "explicit", "unknown", NULL };
 
 struct arena *reading_add_arena(struct reading *reading, const char *allocator, int32_t index,
 				uint32_t measured)

@@ -23,6 +23,7 @@ enum extent_cause {
 	CAUSE_DECAY,
 	CAUSE_BACKGROUND,
 	CAUSE_EXPLICIT,
+	CAUSE_UNKNOWN,
 	EXTENT_CAUSES
 };
 /** The in/out flags of an alloc hook. */
@@ -47,6 +48,7 @@ struct extent_event {
 	int32_t arena;
 	uint8_t operation, purpose, cause, flags;
 	bool from_hook, ok;
+	bool keeps_pages; /* it is half of an mremap() */
 };
 
 static inline bool operation_releases(enum extent_operation operation)
@@ -90,6 +92,7 @@ enum arena_figure {
 	ARENA_CACHED,
 	ARENA_PINNED,
 	ARENA_RETURNABLE,
+	ARENA_UNTRIMMABLE_TOP,
 	ARENA_THREADS,
 	ARENA_DIRTY_DECAY_MS,
 	ARENA_MUZZY_DECAY_MS,
@@ -114,6 +117,7 @@ struct reading {
 	GPtrArray *arenas;
 	GPtrArray *notes; /* each says what is wrong with the figures, in a sentence */
 	bool partial;
+	bool missed_heaps; /* any anonymous memory may be the allocator's */
 	/** If set, told of each block that an allocator has handed out, and of each that has turned out to be
 	 * cached. */
 	void (*block_found)(void *data, struct remote_range block, bool cached);

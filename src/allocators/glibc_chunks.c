@@ -56,8 +56,8 @@ static void add_free_run(struct walk *walk, struct remote_range run, bool is_top
 	struct remote_range pages = { first, MAX(first, align_down(run.end, ARCH_PAGE_BYTES)) };
 	uint64_t resident_bytes = arena_claim(walk->reading, arena, pages, ROW_RETURNABLE);
 	// It leaves the top of a thread's arena alone. Only free() shrinks that.
-	if (!is_top || arena->index == 0)
-		arena->figures[ARENA_RETURNABLE] += (int64_t)resident_bytes;
+	arena->figures[is_top && arena->index ? ARENA_UNTRIMMABLE_TOP : ARENA_RETURNABLE] +=
+		(int64_t)resident_bytes;
 	arena_claim(walk->reading, arena, (struct remote_range){ run.start, pages.start }, ROW_PINNED);
 	arena_claim(walk->reading, arena, (struct remote_range){ pages.end, run.end }, ROW_PINNED);
 	arena->figures[ARENA_FREE] += (int64_t)(run.end - run.start);

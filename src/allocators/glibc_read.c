@@ -25,7 +25,7 @@ struct heap_header {
 
 static const uint32_t measured = 1U << ARENA_RESERVED | 1U << ARENA_COMMITTED | 1U << ARENA_RESIDENT |
 				 1U << ARENA_LIVE | 1U << ARENA_FREE | 1U << ARENA_CACHED | 1U << ARENA_PINNED |
-				 1U << ARENA_RETURNABLE;
+				 1U << ARENA_RETURNABLE | 1U << ARENA_UNTRIMMABLE_TOP;
 
 struct survey_of_glibc {
 	struct reading *reading;
@@ -35,6 +35,7 @@ struct survey_of_glibc {
 	GHashTable *heaps; /* a thread heap's address to its arena */
 	struct arena *main;
 	struct remote_range main_heap;
+	uint64_t heap_bytes; /* what each heap of a thread reserves */
 };
 
 /** An empty bin points, both ways, to where a chunk with those two pointers would start. */
@@ -204,13 +205,19 @@ static void read_main_heap(struct survey_of_glibc *survey, struct chunk_row *row
 static void read_thread_heaps(struct survey_of_glibc *survey, struct chunk_row *row, remote_addr arena,
 			      remote_addr last_bin)
 {
-	uint64_t header_bytes = arena % GLIBC_HEAP_BYTES;
+	// With glibc.malloc.hugetlb=2, a heap is four huge pages.
+	enum { HUGE_HEAP_BYTES = 8 << 20 };
+	if (peek_word(&survey->peeker, align_down(row->top, HUGE_HEAP_BYTES)) == arena &&
+	    (align_down(row->top, HUGE_HEAP_BYTES) % GLIBC_HEAP_BYTES ||
+	     arena % GLIBC_HEAP_BYTES > ARCH_PAGE_BYTES))
+		survey->heap_bytes = HUGE_HEAP_BYTES;
+	uint64_t header_bytes = arena % survey->heap_bytes;
 	struct heap_header header;
-	for (remote_addr heap = align_down(row->top, GLIBC_HEAP_BYTES); heap;
+	for (remote_addr heap = align_down(row->top, survey->heap_bytes); heap;
 	     heap = header.older, row->top = 0) {
-		if (heap % GLIBC_HEAP_BYTES ||
+		if (heap % survey->heap_bytes ||
 		    !survey->peeker.read(survey->peeker.data, heap, &header, sizeof header) ||
-		    header.arena != arena || header.size_bytes > GLIBC_HEAP_BYTES ||
+		    header.arena != arena || header.size_bytes > survey->heap_bytes ||
 		    header.size_bytes < ARCH_PAGE_BYTES || (row->top && row->top >= heap + header.size_bytes) ||
 		    !g_hash_table_insert(survey->heaps, GSIZE_TO_POINTER(heap), row->arena)) {
 			reading_fall_short(survey->reading,
@@ -221,9 +228,11 @@ static void read_thread_heaps(struct survey_of_glibc *survey, struct chunk_row *
 		remote_addr first =
 			heap + header_bytes == arena ? last_bin + END_FROM_LAST_BIN : heap + header_bytes;
 		struct remote_range used = { heap, heap + header.size_bytes },
-				    spare = { used.end, heap + GLIBC_HEAP_BYTES };
+				    spare = { used.end, heap + survey->heap_bytes };
+		const struct mapping *rest = maps_find(survey->reading->tally.residency->maps, used.end);
+		spare.end = rest ? MIN(spare.end, rest->range.end) : spare.start;
 		row->range = (struct remote_range){ align_up(first, CHUNK_HEADER_BYTES), used.end };
-		add_heap(survey, row, used, GLIBC_HEAP_BYTES);
+		add_heap(survey, row, used, survey->heap_bytes);
 		arena_add_extent(row->arena, spare, STATE_RESERVED);
 		// Only the rest of a huge page can be resident there.
 		arena_claim(survey->reading, row->arena, spare, ROW_RETURNABLE);
@@ -245,14 +254,15 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 				 .fast = fast };
 	if (index > 0) {
 		read_thread_heaps(survey, &row, address, last_bin);
-		return;
+	} else {
+		survey->main = arena;
+		tally_claim(&survey->reading->tally,
+			    (struct remote_range){ address, last_bin + END_FROM_LAST_BIN }, ROW_METADATA);
+		if (tail.system_bytes)
+			read_main_heap(survey, &row, tail.system_bytes);
 	}
-	survey->main = arena;
-	struct remote_range variable = { address, last_bin + END_FROM_LAST_BIN };
-	arena_claim(survey->reading, arena, variable, ROW_METADATA);
-	arena_add_extent(arena, variable, STATE_METADATA);
-	if (tail.system_bytes)
-		read_main_heap(survey, &row, tail.system_bytes);
+	survey->reading->missed_heaps |=
+		survey->reading->partial && (uint64_t)arena->figures[ARENA_COMMITTED] < tail.system_bytes;
 }
 
 static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, uint64_t size_bytes)
@@ -261,7 +271,7 @@ static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, u
 		range_contains(survey->main_heap, start)
 			? survey->main
 			: g_hash_table_lookup(survey->heaps,
-					      GSIZE_TO_POINTER(align_down(start, GLIBC_HEAP_BYTES)));
+					      GSIZE_TO_POINTER(align_down(start, survey->heap_bytes)));
 	struct size_class *class = arena ? arena_class(arena, size_bytes) : NULL;
 	if (!class || !class->blocks || class->live_bytes < size_bytes)
 		return;
@@ -360,7 +370,8 @@ bool glibc_read(struct remote_range data, struct reading *reading)
 					  .peeker = peeker_of_residency(reading->tally.residency),
 					  .data = data,
 					  .caches = caches,
-					  .heaps = heaps };
+					  .heaps = heaps,
+					  .heap_bytes = GLIBC_HEAP_BYTES };
 	if (!find_arenas(&survey, arenas))
 		return false;
 	for (guint index = 0; index < arenas->len; index++)

@@ -1,4 +1,8 @@
+#include "allocators/jemalloc.h"
+
 #include "allocators/entry_points.h"
+
+#include <string.h>
 
 static const struct signature sig_xallocx = {
 	{ .arg_count = 2, .at_return = true, .size = ARG1, .needs_every_block = true },
@@ -6,7 +10,8 @@ static const struct signature sig_xallocx = {
 	.block = ARG0
 };
 
-/** A call that writes may install hooks, and @block is the argument that points to what it writes. */
+/** A call that writes may install hooks, and @block points to what it writes. One that does not even read may
+ * free an arena. */
 #define CONTROL(args, written)                                                                                 \
 	{                                                                                                      \
 		{ .arg_count = (args),                                                                         \
@@ -16,7 +21,8 @@ static const struct signature sig_xallocx = {
 		  .optional = true,                                                                            \
 		  .waits = WAIT_ALWAYS,                                                                        \
 		  .waits_at_return = true,                                                                     \
-		  .needed_arg = (written) },                                                                   \
+		  .needed_arg = (written),                                                                     \
+		  .unless_arg = (written)-2 },                                                                 \
 			.operation = OP_CONTROL, .block = (written)                                            \
 	}
 
@@ -32,3 +38,21 @@ static const struct entry_point extras[] = {
 const struct allocator jemalloc_allocator = { "jemalloc",
 					      (const char *const[]){ "mallctl", "mallocx", "sdallocx", NULL },
 					      extras, false };
+
+int32_t jemalloc_discarded_arena(const struct target *target, const struct probe_spec *spec,
+				 const uint64_t *args)
+{
+	// These numbers stand for the names in every version from 5.2.1 to 5.3.1.
+	enum { MIB_ARENA = 8, MIB_RESET = 3, MIB_DESTROY = 4 };
+	uint64_t mib[3] = { 0 };
+	char name[32] = "", *rest = name;
+	if (spec == &sig_mallctlbymib.spec && args[1] == G_N_ELEMENTS(mib))
+		target_read_some(target, args[0], mib, sizeof mib);
+	else if (spec == &sig_mallctl.spec)
+		target_read_some(target, args[0], name, sizeof name - 1);
+	if (g_str_has_prefix(name, "arena."))
+		mib[1] = strtoul(name + strlen("arena."), &rest, 10);
+	bool discards = (mib[0] == MIB_ARENA && (mib[2] == MIB_RESET || mib[2] == MIB_DESTROY)) ||
+			strcmp(rest, ".reset") == 0 || strcmp(rest, ".destroy") == 0;
+	return discards && mib[1] < JEMALLOC_MAX_ARENAS ? (int32_t)mib[1] : ARENA_UNKNOWN;
+}

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include "probes/event.h"
+
 #include "allocators/arenas.h"
 
 enum { JEMALLOC_MAX_ARENAS = 4095, JEMALLOC_MAX_CLASSES = 256 };
@@ -65,3 +67,7 @@ bool jemalloc_extent_of(const struct jemalloc *jemalloc, const struct peeker *pe
 void jemalloc_read(const struct jemalloc *jemalloc, struct reading *reading);
 /** The size that it gives a request for @size_bytes. */
 uint64_t jemalloc_block_bytes(const struct jemalloc *jemalloc, uint64_t size_bytes);
+
+/** The arena that a call of mallctl() or mallctlbymib() resets or destroys; negative if it does neither. */
+int32_t jemalloc_discarded_arena(const struct target *target, const struct probe_spec *spec,
+				 const uint64_t *args);

@@ -169,8 +169,9 @@ static bool read_arena(const struct jemalloc *jemalloc, const struct peeker *pee
 				read_decay(peeker, address + jemalloc->decay_at[i], i ? NULL : &arena->idle_ms);
 	// A build without statistics counts nothing. The default hooks abandon nothing.
 	uint64_t abandoned_bytes = peek_word(peeker, address + jemalloc->abandoned_at);
-	bool counts = abandoned_bytes || peek_word(peeker, address + jemalloc->mapped_at) || peek_word(peeker, peek_word(peeker, jemalloc->arenas) + jemalloc->mapped_at);
-if (counts || arena->hooks == jemalloc->default_hooks)
+	bool counts = abandoned_bytes || peek_word(peeker, address + jemalloc->mapped_at) ||
+		      peek_word(peeker, peek_word(peeker, jemalloc->arenas) + jemalloc->mapped_at);
+	if (counts || arena->hooks == jemalloc->default_hooks)
 		arena->abandoned_bytes = abandoned_bytes >> 47 ? FIGURE_UNKNOWN : (int64_t)abandoned_bytes;
 	return true;
 }

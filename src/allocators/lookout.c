@@ -58,7 +58,10 @@ void lookout_add_module(struct lookout *lookout, struct probes *probes, const st
 				 .is_only_allocator = survey->is_only_allocator };
 	if (survey->jemalloc_version) {
 		tenant.name = jemalloc_allocator.name;
-		tenant.is_jemalloc = true;
+		tenant.is_jemalloc = tenant.has_unprobed_entries = true;
+		for (guint i = 0; i < survey->requests->len; i++)
+			if (strstr(g_array_index(survey->requests, struct probe_request, i).symbol, "mallctl"))
+				tenant.has_unprobed_entries = false;
 		jemalloc_init(&tenant.jemalloc, survey->jemalloc_version, tenant.data);
 		if (probes)
 			probes_watch_callers(probes, module->range);
@@ -170,7 +173,9 @@ static bool purges_at_once(const struct lookout *lookout, const struct extent_ev
 void lookout_explain(struct lookout *lookout, struct extent_event *event, const struct call_context *context)
 {
 	bool allocating = context->origin && context->origin->operation == OP_ALLOC;
-	bool is_jemalloc = event->allocator == jemalloc_allocator.name;
+	bool obtains = event->operation == EXTENT_ALLOC || event->operation == EXTENT_COMMIT;
+	const struct tenant *jemalloc =
+		event->allocator == jemalloc_allocator.name ? lookout_jemalloc_in(lookout, NULL) : NULL;
 	event->node = context->node;
 	event->call = context->call ? context->call : "free";
 	if (context->origin && context->origin->operation == OP_CONTROL) {
@@ -179,9 +184,12 @@ void lookout_explain(struct lookout *lookout, struct extent_event *event, const 
 		   g_str_has_prefix(lookout_notes(lookout, event->tid)->name, "jemalloc_bg_thd")) {
 		event->cause = CAUSE_BACKGROUND;
 		event->call = NULL;
+	} else if (!context->origin && (obtains || (jemalloc && jemalloc->has_unprobed_entries))) {
+		event->cause = obtains ? CAUSE_ALLOCATION : CAUSE_UNKNOWN;
+		event->call = NULL;
 	} else if (!operation_releases(event->operation)) {
 		event->cause = context->origin ? CAUSE_ALLOCATION : CAUSE_FREE;
-	} else if (is_jemalloc) {
+	} else if (jemalloc) {
 		event->cause = purges_at_once(lookout, event) &&
 					       (!allocating || lookout->decay_ms[MAX(event->arena, 0)] == 0)
 				       ? CAUSE_FREE
@@ -207,9 +215,11 @@ void lookout_look(struct lookout *lookout, struct probes *probes, const struct w
 		hooks_look(lookout, call);
 	} else if (signature->operation != OP_CONTROL) {
 		system_calls_look(lookout, probes, call, now_ms);
-	} else if (call->returned) {
+	} else if (call->returned == (call->args[signature->block - ARG0] != 0)) {
+		// After a write there may be a new table. Before a purge or the like, one may have been changed
+		// in place.
 		lookout_refresh(lookout, probes, false);
-	} else if (lookout_jemalloc_in(lookout, NULL)) {
+	} else if (!call->returned && lookout_jemalloc_in(lookout, NULL)) {
 		// arenas.create calls the alloc hook before the arena can be found. What is written starts with
 		// the table.
 		remote_addr table = 0;
@@ -218,6 +228,23 @@ void lookout_look(struct lookout *lookout, struct probes *probes, const struct w
 				NULL))
 			hooks_probe_table(lookout, probes, lookout_jemalloc_in(lookout, NULL), table);
 	}
+}
+
+int32_t lookout_discarded_arena(const struct lookout *lookout, const struct waiting_call *call)
+{
+	const struct signature *signature = signature_of(call->spec);
+	if (signature->operation != OP_CONTROL || !signature->block || call->args[signature->block - ARG0])
+		return ARENA_UNKNOWN;
+	return jemalloc_discarded_arena(lookout->target, call->spec, call->args);
+}
+
+bool lookout_active_extent(const struct lookout *lookout, remote_addr address, struct jemalloc_extent *extent)
+{
+	for (guint i = 0; i < lookout->tenants->len; i++)
+		if (jemalloc_extent_of(&TENANT(lookout, i)->jemalloc, &lookout->peeker, address, extent) &&
+		    extent->state == STATE_ACTIVE && range_contains(extent->range, address))
+			return true;
+	return false;
 }
 
 bool lookout_interpret(struct lookout *lookout, const struct raw_event *event,

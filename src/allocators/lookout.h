@@ -16,6 +16,7 @@ struct tenant {
 	bool is_only_allocator;
 	bool is_guess; /* the program has no symbols, and may or may not have glibc's malloc in it */
 	bool is_jemalloc;
+	bool has_unprobed_entries; /* a call with no probed frame need not be a free() */
 	struct jemalloc jemalloc;
 };
 
@@ -70,5 +71,9 @@ void lookout_settle(struct lookout *lookout, uint64_t now_ms, bool final);
 /** What the last call that was interpreted for thread @tid has done; NULL if that was no operation on an arena.
  */
 const struct extent_event *lookout_last_event(struct lookout *lookout, uint32_t tid);
+/** The arena that @call resets or destroys; negative for any other call. */
+int32_t lookout_discarded_arena(const struct lookout *lookout, const struct waiting_call *call);
+/** False unless @address is in an active extent of some jemalloc. */
+bool lookout_active_extent(const struct lookout *lookout, remote_addr address, struct jemalloc_extent *extent);
 void lookout_thread_ends(struct lookout *lookout, uint32_t tid);
 bool lookout_is_anonymous(const struct lookout *lookout, remote_addr address);

@@ -337,6 +337,7 @@ bool system_calls_interpret(struct lookout *lookout, const struct raw_event *eve
 		return context->owner;
 	base.arena = base.allocator == tenant->name ? base.arena : ARENA_UNKNOWN;
 	base.allocator = tenant->name;
+	base.keeps_pages = made == OP_REMAP;
 	if (made != OP_REMAP || base.ok)
 		interpret_other(lookout, event, context, base);
 	if (made == OP_REMAP) {

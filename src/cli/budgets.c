@@ -24,12 +24,30 @@ static bool seems_to_have_a_heap(const json_t *facts)
 	return !mappings || facts_number(facts, "rss.parts.unexplained") >= HEAP_SIGN_BYTES;
 }
 
+/** A pool's peak is held against the budget as malloc's is. */
+static uint64_t measure(const struct session *session, enum budget budget, size_t *kind)
+{
+	uint64_t size_bytes = facts_number(session->last_facts, rows[budget].figure);
+	*kind = HEAP_MALLOC;
+	for (size_t pool = HEAP_FIRST_POOL; budget == BUDGET_PEAK && pool < heap_kind_count(session->heap);
+	     pool++) {
+		if (heap_totals(session->heap, pool)->peak_bytes > size_bytes) {
+			size_bytes = heap_totals(session->heap, pool)->peak_bytes;
+			*kind = pool;
+		}
+	}
+	return size_bytes;
+}
+
 /** NULL if the figure can be trusted. */
-static const char *doubt_about(const struct session *session, enum budget budget)
+static const char *doubt_about(const struct session *session, enum budget budget, bool is_over)
 {
 	const json_t *facts = session->last_facts;
 	if (session->failure)
 		return session->failure->message;
+	if (!is_over && session->workshop->options->command == COMMAND_RUN &&
+	    target_state(session->target) != TARGET_ENDED)
+		return "memspy let it go before it ended";
 	if (budget == BUDGET_RSS)
 		return facts_get(facts, rows[budget].figure) && session->saw_its_end ? NULL : "it ended unseen";
 	if (session->lacks_allocator && session->unmeasured_programs == 1 && !seems_to_have_a_heap(facts))
@@ -38,8 +56,7 @@ static const char *doubt_about(const struct session *session, enum budget budget
 		return report_doubt(facts);
 	if (budget == BUDGET_LEAK && facts_get(facts, "leaks.failure"))
 		return facts_text(facts, "leaks.failure");
-	if (budget == BUDGET_LEAK && json_is_true(facts_get(facts, "leaks.may_miss_some")) &&
-	    facts_number(facts, rows[budget].figure) <= session->workshop->options->budgets[budget])
+	if (budget == BUDGET_LEAK && json_is_true(facts_get(facts, "leaks.may_miss_some")) && !is_over)
 		return "freed memory of this allocator from before the attach can hide leaks";
 	return facts_get(facts, rows[budget].figure) ? NULL : "it ended before it could be scanned";
 }
@@ -57,9 +74,9 @@ static void append_process(GString *out, const struct session *session)
 	g_string_append_printf(out, " (%d)", target_pid(session->target));
 }
 
-static void blame(struct session *session, enum budget budget)
+static void blame(struct session *session, enum budget budget, size_t kind)
 {
-	g_autoptr(GArray) top = heap_top_sites(session->heap, HEAP_MALLOC, rows[budget].blame, BLAMED_SITES);
+	g_autoptr(GArray) top = heap_top_sites(session->heap, kind, rows[budget].blame, BLAMED_SITES);
 	g_autoptr(GArray) mapped = heap_top_sites(session->heap, HEAP_MMAP, rows[budget].blame, BLAMED_SITES);
 	if (budget == BUDGET_RSS)
 		g_array_append_vals(top, mapped->data, mapped->len);
@@ -75,8 +92,10 @@ void budgets_judge(struct session *session)
 	for (enum budget budget = 0; budget < BUDGETS; budget++) {
 		if (workshop->options->budgets[budget] == NO_LIMIT)
 			continue;
-		const char *doubt = doubt_about(session, budget);
-		uint64_t size_bytes = facts_number(session->last_facts, rows[budget].figure);
+		size_t kind = HEAP_MALLOC;
+		uint64_t size_bytes = measure(session, budget, &kind);
+		const char *doubt =
+			doubt_about(session, budget, size_bytes > workshop->options->budgets[budget]);
 		bool is_listed = workshop->over_budget + workshop->unjudged < LISTED_PROCESSES;
 		workshop->worst[budget] = doubt ? NO_LIMIT : MAX(workshop->worst[budget], size_bytes);
 		workshop->unjudged += doubt != NULL;
@@ -89,8 +108,12 @@ void budgets_judge(struct session *session)
 		} else if (is_listed && size_bytes > workshop->options->budgets[budget]) {
 			append_verdict(out, "FAIL", budget, size_bytes, workshop->options);
 			append_process(g_string_append(out, " in "), session);
-			g_string_append_c(out, '\n');
-			blame(session, budget);
+			if (kind != HEAP_MALLOC)
+				append_escaped(g_string_append(out, ", pool "), heap_name(session->heap, kind));
+			g_string_append(out, session->execs && budget != BUDGET_LEAK
+						     ? ", or a program before its exec\n"
+						     : "\n");
+			blame(session, budget, kind);
 		}
 	}
 }

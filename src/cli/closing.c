@@ -87,6 +87,10 @@ static void append_summary(GString *text, const struct session *first, const GPt
 {
 	enum site_counter counter = choose_counter(first);
 	g_autoptr(GArray) top = heap_top_sites(first->heap, HEAP_MALLOC, counter, SUMMARY_SITES);
+	for (size_t pool = HEAP_FIRST_POOL; pool < heap_kind_count(first->heap); pool++) {
+		g_autoptr(GArray) more = heap_top_sites(first->heap, pool, counter, SUMMARY_SITES);
+		g_array_append_vals(top, more->data, more->len);
+	}
 	g_autoptr(snapshot) excerpt = session_excerpt(first, top);
 	report_summary(text, excerpt);
 	// The verdicts name the sites that matter more.
@@ -148,6 +152,10 @@ int closing_report(const struct session *first, const GPtrArray *followed)
 		if (!catalog_uses_debug_file(first->workshop->catalog, file))
 			say("%s was not used: no module has its build ID, %s", file->path, file->build_id);
 	}
+	const struct stop_conditions *stop = &first->workshop->options->stop;
+	if (stop->is_set && !first->workshop->stopped_pid && first->has_run)
+		say("--stop-when: no call has met the condition%s",
+		    stop->functions->len ? "; is the function spelt as a report spells it?" : "");
 	unsigned failures = 0;
 	for (guint i = 0; i < followed->len; i++) {
 		const struct followed_child *child = followed->pdata[i];

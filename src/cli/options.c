@@ -113,6 +113,8 @@ static bool check_combination(struct options *options, GError **error)
 		return fail(error, ERROR_USAGE,
 			    "--sample needs jump probes: a breakpoint costs the same whether its call is "
 			    "recorded or not");
+	if (options->suppressions->len && !options->leaks && options->batch)
+		return fail(error, ERROR_USAGE, "--suppressions needs --leaks or --max-leak");
 	if (options->gdb && !stop->is_set)
 		return fail(error, ERROR_USAGE, "--gdb needs --stop-when");
 	g_autofree char *gdb = options->gdb ? g_find_program_in_path("gdb") : NULL;

@@ -31,7 +31,8 @@ void outlets_take_sample(struct session *session)
 		return;
 	own_bytes = MIN(own_bytes, rss_bytes);
 	const struct heap_totals *totals = heap_totals(session->heap, HEAP_MALLOC);
-	const struct extents *extents = heap_extents(session->heap);
+	struct extents *extents = heap_extents(session->heap);
+	extents_note_faults(extents, proc_faults(target_pid(session->target), false));
 	session->last_sample =
 		(struct sample){ { now_ms, totals->live_bytes, heap_take_recent_peak(session->heap), rss_bytes,
 				   own_bytes, totals->calls, extents->purged_bytes,
@@ -52,6 +53,18 @@ void outlets_take_sample(struct session *session)
 		drafter_add_sample(session->record.drafter, &session->last_sample);
 	if (session->screen.drafter)
 		drafter_add_sample(session->screen.drafter, &session->last_sample);
+}
+
+void outlets_note_exec(struct session *session)
+{
+	uint64_t peak_bytes = target_peak_before_exec(session->target),
+		 own_bytes = session->last_sample.fields[SAMPLE_MEMSPY_BYTES];
+	// The kernel's figure never falls, and takes in children's. Only a rise without those is this
+	// program's.
+	if (session->peak_before_exec_bytes && peak_bytes > MAX(session->peak_before_exec_bytes, own_bytes) &&
+	    !proc_faults(target_pid(session->target), true))
+		session->peak_rss_bytes = MAX(session->peak_rss_bytes, peak_bytes - own_bytes);
+	session->peak_before_exec_bytes = peak_bytes;
 }
 
 static void note_changes(struct session *session)

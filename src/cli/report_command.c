@@ -91,6 +91,21 @@ int view_command(const struct options *options, GError **error)
 	return dashboard_view(options->operands[0], options->snapshot, error) ? 0 : EXIT_MEMSPY_FAILED;
 }
 
+static bool has_outgrown(const struct options *options, const struct snapshot *diff, const char *heap)
+{
+	const char *key = options->report.ranking->total;
+	uint64_t before = facts_number(json_object_get(facts_get(diff->facts, "old.heaps"), heap), key);
+	int64_t growth = (int64_t)facts_number(json_object_get(facts_get(diff->facts, "heaps"), heap), key);
+	uint64_t limit = options->max_growth;
+	if (options->max_growth_percent >= 0)
+		limit = MIN(limit, (uint64_t)MIN((double)before * options->max_growth_percent / 100, 0x1p63));
+	bool is_over = growth > 0 && (uint64_t)growth > limit;
+	say("%-4s  growth of %s in %s: %s%s, from %s (budget %s)", is_over ? "FAIL" : "ok",
+	    options->report.ranking->description, heap, growth < 0 ? "-" : "+",
+	    word_count((uint64_t)ABS(growth)).text, word_count(before).text, word_count(limit).text);
+	return is_over;
+}
+
 static int judge_growth(const struct options *options, const struct snapshot *diff, GError **error)
 {
 	const char *key = options->report.ranking->total;
@@ -103,15 +118,10 @@ static int judge_growth(const struct options *options, const struct snapshot *di
 			return EXIT_MEMSPY_FAILED;
 		}
 	}
-	uint64_t before = facts_number(facts_get(sides[0], "heaps.malloc"), key);
-	int64_t growth = (int64_t)facts_number(facts_get(diff->facts, "heaps.malloc"), key);
-	uint64_t limit = options->max_growth;
-	if (options->max_growth_percent >= 0)
-		limit = MIN(limit, (uint64_t)MIN((double)before * options->max_growth_percent / 100, 0x1p63));
-	bool is_over = growth > 0 && (uint64_t)growth > limit;
-	say("%-4s  growth of %s: %s%s, from %s (budget %s)", is_over ? "FAIL" : "ok",
-	    options->report.ranking->description, growth < 0 ? "-" : "+",
-	    word_count((uint64_t)ABS(growth)).text, word_count(before).text, word_count(limit).text);
+	bool is_over = false;
+	for (size_t kind = 0; kind < HEAP_KINDS; kind++)
+		if (kind != HEAP_MMAP && diff->heap_names[kind])
+			is_over |= has_outgrown(options, diff, diff->heap_names[kind]);
 	return is_over ? EXIT_OVER_BUDGET : 0;
 }
 

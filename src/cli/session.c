@@ -167,6 +167,7 @@ static void on_waiting_call(void *data, const struct waiting_call *call)
 	struct session *session = data;
 	session_drain(session, false);
 	lookout_look(session->lookout, session->probes, call, session_elapsed_ms(session));
+	heap_note_discard(session->heap, call);
 }
 
 static struct heap *new_heap(const struct workshop *workshop)
@@ -289,6 +290,7 @@ static bool place_probes(struct session *session, GError **error)
 
 static bool follow_exec(struct session *session, GError **error)
 {
+	outlets_note_exec(session);
 	retire_probes(session);
 	if (session->forked_from && !session->last_facts) {
 		// What it has inherited says nothing of the program that it was forked to run.

@@ -84,7 +84,7 @@ struct session {
 	json_t *program, *probed;
 	json_t *leaks; /* of the last scan */
 	struct sample last_sample;
-	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes;
+	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes, peak_before_exec_bytes;
 	uint64_t events, lost_events, cpu_ms, first_cpu_ms;
 	unsigned execs, untraced_children, unmeasured_programs;
 	bool lacks_allocator; /* its current program does */
@@ -122,6 +122,8 @@ struct snapshot *session_excerpt(const struct session *session, const GArray *id
 
 /* outlets.c: samples and snapshots */
 void outlets_take_sample(struct session *session);
+/** Takes in a peak of RSS that came after the last sample of the program that has gone. */
+void outlets_note_exec(struct session *session);
 void outlets_step(struct session *session, uint64_t now_ms);
 /** Appends a snapshot to the recording, and sends one to whatever else wants them. */
 void outlets_write(struct session *session, const char *reason);

@@ -88,15 +88,22 @@ void tripwire_report(struct session *session)
 			       session->stop_reason);
 	report_stack(out, excerpt, SNAPSHOT_ROW(excerpt, sites, snapshot_site, 0)->node, true);
 	g_autofree char *gdb = tripwire_gdb_command(workshop->stopped_pid, session->stop_tid);
-g_string_append_printf(out, "To debug it: %s\nTo let it go on: kill -CONT %d\n", gdb, workshop->stopped_pid);
+	g_string_append_printf(out, "To debug it: %s\nTo let it go on: kill -CONT %d\n", gdb,
+			       workshop->stopped_pid);
 }
 
 char *tripwire_gdb_command(pid_t pid, pid_t tid)
 {
 	// Once gdb holds the process the stop can be lifted; `continue` would meet it again otherwise.
 	GString *command = g_string_new(NULL);
-	g_string_printf(command, "gdb -p %d -ex 'handle SIGCONT SIGSTOP nostop noprint nopass' -ex 'shell kill -CONT %d'", pid, pid);
+	g_string_printf(
+		command,
+		"gdb -p %d -ex 'handle SIGCONT SIGSTOP nostop noprint nopass' -ex 'shell kill -CONT %d'", pid,
+		pid);
 	if (tid != pid)
-		g_string_append_printf(command, " -ex 'python [t.switch() for t in gdb.selected_inferior().threads() if t.ptid[1] == %d]'", tid);
+		g_string_append_printf(command,
+				       " -ex 'python [t.switch() for t in gdb.selected_inferior().threads() if "
+				       "t.ptid[1] == %d]'",
+				       tid);
 	return g_string_free(command, FALSE);
 }

@@ -44,6 +44,7 @@ struct watch {
 	int64_t relay_at_us[NSIG];
 	bool announced, leaving, suspending;
 	bool is_reclaiming;
+	bool has_own_group; /* the program does, so the terminal's signals reach only memspy */
 	bool abandons_program, closes_dashboard;
 	bool has_spare_processor;
 };
@@ -93,6 +94,12 @@ static bool program_is_running(const struct watch *watch)
 	return watch->launched && watch->launched_status < 0;
 }
 
+static void signal_job(const struct watch *watch, int signal)
+{
+	// It may have moved to another group.
+	kill(getpgid(watch->launched) == watch->launched ? -watch->launched : watch->launched, signal);
+}
+
 /** Under `run`, memspy stands in for the program: what is sent to it alone is passed on. */
 static void relay(struct watch *watch, int signal, int64_t now_us)
 {
@@ -100,7 +107,9 @@ static void relay(struct watch *watch, int signal, int64_t now_us)
 	if (signals_take(signal, &info)) {
 		if (!program_is_running(watch))
 			watch->leaving |= signal != SIGUSR2;
-		else if (info.si_code != SI_KERNEL || signal == SIGHUP || watch->workshop.options->stop.is_set)
+		else if (info.si_code == SI_KERNEL && watch->has_own_group)
+			signal_job(watch, signal);
+		else if (info.si_code != SI_KERNEL || signal == SIGHUP)
 			watch->relay_at_us[signal] = now_us + RELAY_DELAY_US;
 		watch->closes_dashboard |= signal != SIGUSR2;
 	}
@@ -123,8 +132,7 @@ static void handle_signals(struct watch *watch, int64_t now_us)
 		for (guint i = 0; i < watch->sessions->len; i++)
 			((struct session *)watch->sessions->pdata[i])->snapshot_wanted = true;
 	if (signals_take(SIGTSTP, NULL)) {
-		watch->suspending =
-			program_is_running(watch) && !watch->dashboard && !watch->workshop.options->stop.is_set;
+		watch->suspending = program_is_running(watch) && !watch->has_own_group;
 		if (!watch->suspending)
 			say("not suspending, which would stop the target at its next signal; Ctrl-C detaches");
 	}
@@ -149,7 +157,7 @@ static void obey_dashboard(struct watch *watch)
 		first->inspection.next_ms = first->screen.next_ms = 0;
 	}
 	if ((orders & (ORDER_TERMINATE | ORDER_KILL)) && program_is_running(watch))
-		kill(watch->launched, orders & ORDER_KILL ? SIGKILL : SIGTERM);
+		signal_job(watch, orders & ORDER_KILL ? SIGKILL : SIGTERM);
 	watch->closes_dashboard |= (orders & (ORDER_TERMINATE | ORDER_KILL)) != 0;
 	watch->abandons_program |= (orders & ORDER_LEAVE) != 0;
 	watch->leaving |= watch->abandons_program;
@@ -309,6 +317,14 @@ static void close_dashboard(struct watch *watch)
 	bool has_ended = target_state(watch->first->target) == TARGET_ENDED && watch->first->measured &&
 			 watch->first->has_run;
 	watch->deadline_us = 0;
+	const struct workshop *workshop = &watch->workshop;
+	if (has_ended && options_have_budget(workshop->options))
+		dashboard_conclude(
+			watch->dashboard,
+			workshop->unjudged ? "NO VERDICT on a budget; leaving shows why."
+			: workshop->over_budget
+				? "FAIL: a process is over its budget; leaving shows which, and the sites."
+				: "Every process has kept within its budgets.");
 	for (struct vigil vigil; has_ended && !watch->leaving && !watch->closes_dashboard;) {
 		vigil_begin(&vigil);
 		handle_signals(watch, g_get_monotonic_time());
@@ -325,7 +341,8 @@ static void close_dashboard(struct watch *watch)
 
 static void become_gdb(pid_t pid, pid_t tid, GError **error)
 {
-	g_autofree char *gdb = tripwire_gdb_command(pid, tid), *command = g_strdup_printf("exec %s -q -ex backtrace", gdb);
+	g_autofree char *gdb = tripwire_gdb_command(pid, tid),
+			*command = g_strdup_printf("exec %s -q -ex backtrace", gdb);
 	static const int inherited[] = { SIGPIPE, SIGXFSZ, SIGTTIN, SIGTTOU };
 	for (size_t i = 0; i < G_N_ELEMENTS(inherited); i++)
 		signal(inherited[i], SIG_DFL);
@@ -363,13 +380,15 @@ static bool start(struct watch *watch, GError **error)
 	if (!outlets_check_metrics(options, error) ||
 	    (runs && shows_dashboard && !(watch->console = console_new(error))))
 		return false;
-	const struct launch_setting setting = { watch->console ? console_terminal(watch->console) : -1,
-						options->stop.is_set };
+	struct launch_setting setting = { -1, -1, options->stop.is_set };
+	if (watch->console)
+		setting.terminal = console_terminal(watch->console, &setting.master);
+	watch->has_own_group = watch->console || setting.own_session;
 	if (runs ? !launch_prepare(options->operands, setting, &launch, error)
 		 : !target_check(options->pid, error))
 		return false;
 	if (watch->console)
-		console_start(watch->console, launch.pid);
+		console_start(watch->console);
 	signals_install();
 	raise_file_limit();
 	struct recording *recording = create_first_recording(options, launch.pid, error);

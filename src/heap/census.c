@@ -174,14 +174,43 @@ static void find_unread_pages(struct census *self)
 	for (guint i = 0; i < self->unread->len; i++)
 		mark_unread(self, g_array_index(self->unread, struct remote_range, i));
 	// With no history, any anonymous mapping but a module's variables may be theirs.
-	for (const struct mapping *row = list->rows; self->unread_allocator && row < list->rows + list->count;
-	     row++) {
+	bool may_be_anywhere =
+		self->reading.missed_heaps || (self->unread_allocator && !self->knows_all_blocks);
+	for (const struct mapping *row = list->rows;
+	     (self->unread_allocator || may_be_anywhere) && row < list->rows + list->count; row++) {
 		bool is_variables = row > list->rows && row[-1].inode && row[-1].writable &&
 				    row[-1].range.end == row->range.start && !*row->path;
-		if (strcmp(row->path, "[heap]") == 0 ||
-		    (!self->knows_all_blocks && !row->inode && !row->executable && !is_variables &&
-		     !g_str_has_prefix(row->path, "[v")))
+		if (strcmp(row->path, "[heap]") == 0 || (may_be_anywhere && !row->inode && !row->executable &&
+							 !is_variables && !g_str_has_prefix(row->path, "[v")))
 			mark_unread(self, row->range);
+	}
+}
+
+/** The kernel refuses to purge locked pages. */
+static void discount_locked(struct census *self)
+{
+	const struct maps *list = self->residency->maps;
+	bool has_said = false;
+	for (guint i = 0; self->kernel.figures[AREA_LOCKED] && i < self->reading.arenas->len; i++) {
+		struct arena *arena = self->reading.arenas->pdata[i];
+		uint64_t rows[LEDGER_ROWS] = { 0 };
+		for (guint j = 0; j < arena->extents->len; j++) {
+			struct remote_range range = g_array_index(arena->extents, struct extent, j).range;
+			const struct mapping *row = maps_find(list, range.start);
+			if (row && self->residency->areas[row - list->rows].figures[AREA_LOCKED])
+				tally_sum(&self->reading.tally,
+					  (struct remote_range){
+						  align_down(range.start, ARCH_PAGE_BYTES),
+						  align_up(MIN(range.end, row->range.end), ARCH_PAGE_BYTES) },
+					  rows);
+		}
+		arena->figures[ARENA_RETURNABLE] -=
+			MIN(arena->figures[ARENA_RETURNABLE], (int64_t)rows[ROW_RETURNABLE]);
+		if (rows[ROW_RETURNABLE] && !has_said)
+			g_ptr_array_add(
+				self->reading.notes,
+				g_strdup("Some free pages are locked into memory, and cannot be returned."));
+		has_said |= rows[ROW_RETURNABLE] != 0;
 	}
 }
 
@@ -203,6 +232,7 @@ void census_take(struct census *self)
 	find_unread_pages(self);
 	tally_spread_burdens(tally);
 	self->kernel = self->residency->sum;
+	discount_locked(self);
 	self->is_exact = residency_is_current(self->residency);
 	// Reads fail one by one when a process ends.
 	self->succeeded = !self->residency->is_abandoned && residency_has_memory(self->residency);

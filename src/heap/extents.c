@@ -69,14 +69,15 @@ static void note_release(struct extents *extents, struct arena_history *arena, c
 {
 	if (event->operation <= EXTENT_DESTROY)
 		range_set_remove(extents->mapped, range);
-	if (event->operation == EXTENT_PURGE_LAZY)
+	if (event->operation == EXTENT_PURGE_LAZY || event->keeps_pages)
 		return;
 	uint64_t again_bytes = range_set_remove(extents->purged, range);
 	// malloc_trim() purges every free chunk each time, touched or not.
-	if (event->resident_bytes >= 0 || event->cause != CAUSE_EXPLICIT)
-		count_refault(extents, arena,
-			      event->resident_bytes >= 0 ? MIN(again_bytes, (uint64_t)event->resident_bytes)
-							 : again_bytes);
+	if (event->resident_bytes >= 0)
+		count_refault(extents, arena, MIN(again_bytes, (uint64_t)event->resident_bytes));
+	else if (event->cause != CAUSE_EXPLICIT)
+		arena->suspected_bytes += again_bytes;
+	arena->explicitly_purged_bytes += event->cause == CAUSE_EXPLICIT ? event->size_bytes : 0;
 	arena->purged_bytes += event->size_bytes;
 	extents->purged_bytes += event->size_bytes;
 	if (g_tree_nnodes(extents->purged) >= MAX_PURGED_RANGES)
@@ -90,8 +91,10 @@ void extents_add(void *data, const struct extent_event *event)
 	*extents_event(extents, extents->event_count++) = *event;
 	struct arena_history *arena = history_for(extents, event->allocator, event->arena);
 	// The index of a destroyed arena is used again.
-	if (arena->is_destroyed && event->operation == EXTENT_ALLOC)
+	if (arena->is_destroyed && event->operation == EXTENT_ALLOC) {
 		*arena = (struct arena_history){ .allocator = event->allocator, .index = event->arena };
+		g_tree_remove_all(extents->purged);
+	}
 	struct operation_count *count = &arena->operations[event->operation];
 	if (event->purpose == PURPOSE_METADATA && event->ok && !count->ok)
 		arena->first_metadata = event->address;
@@ -111,6 +114,19 @@ void extents_add(void *data, const struct extent_event *event)
 		arena->misaligned_allocs += event->alignment && event->address % event->alignment;
 	} else if (operation_releases(event->operation)) {
 		note_release(extents, arena, event, range);
+	}
+}
+
+void extents_note_faults(struct extents *extents, uint64_t faults)
+{
+	uint64_t faulted_bytes = (faults - MIN(faults, extents->faults)) * ARCH_PAGE_BYTES;
+	extents->faults = faults;
+	for (guint i = 0; i < extents->arenas->len; i++) {
+		struct arena_history *arena = extents->arenas->pdata[i];
+		uint64_t confirmed_bytes = MIN(arena->suspected_bytes, faulted_bytes);
+		count_refault(extents, arena, confirmed_bytes);
+		faulted_bytes -= confirmed_bytes;
+		arena->suspected_bytes = 0;
 	}
 }
 

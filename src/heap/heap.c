@@ -11,6 +11,7 @@ static void make_indexes(struct heap *heap)
 		heap->other_sites[kind] = g_hash_table_new(NULL, NULL);
 	heap->findings = g_hash_table_new_full(NULL, NULL, NULL, g_free);
 	heap->contexts = g_hash_table_new_full(NULL, NULL, NULL, g_free);
+	heap->discards = g_hash_table_new_full(NULL, NULL, NULL, (GDestroyNotify)g_array_unref);
 	heap->lookout = NULL;
 	extents_init(&heap->extents);
 }
@@ -83,6 +84,7 @@ void heap_free(struct heap *heap)
 		g_hash_table_destroy(heap->other_sites[kind]);
 	g_hash_table_destroy(heap->findings);
 	g_hash_table_destroy(heap->contexts);
+	g_hash_table_destroy(heap->discards);
 	g_free(heap);
 }
 
@@ -114,6 +116,13 @@ static inline uint64_t end_block(struct heap *heap, remote_addr address, struct 
 	uint64_t weight = block_weight(heap, &block);
 	block_end(heap, HEAP_MALLOC, 0, block, weight);
 	return weight;
+}
+
+void heap_drop_block(struct heap *heap, remote_addr address)
+{
+	struct live_block block = live_table_take(&heap->live, address);
+	if (block.cohort)
+		end_block(heap, 0, block);
 }
 
 static struct live_block make_sample(struct heap *heap, uint32_t site, uint32_t thread, remote_addr address,

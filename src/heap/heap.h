@@ -38,7 +38,7 @@ enum site_counter {
 	SITE_LOST_BLOCKS,
 	SITE_LOST_BYTES,
 	SITE_INDIRECT_BYTES,
-	SITE_SEGMENT_OF, /* the pool, as a heap, that carves up its blocks; or 0 */
+	SITE_SEGMENT_OF, /* a bit for each pool, by its heap, that carves up its blocks */
 	SITE_COUNTERS,
 	SITE_FIRST_FINDING = SITE_RESIDENT_BYTES,
 };
@@ -110,6 +110,8 @@ void heap_free(struct heap *heap);
 
 /** @now_ms never decreases. */
 void heap_apply(struct heap *heap, const struct raw_event *events, size_t count, uint64_t now_ms);
+/** For a waiting thread, once all earlier events have been applied: its call may free a whole arena. */
+void heap_note_discard(struct heap *heap, const struct waiting_call *call);
 /** The process has called exec: its blocks are gone and its threads have ended. */
 void heap_end_program(struct heap *heap, uint64_t now_ms);
 

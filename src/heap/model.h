@@ -86,6 +86,7 @@ struct heap {
 	GTree *mappings;                     /* struct pending_block, by range */
 	GHashTable *other_sites[HEAP_KINDS]; /* node to site, for each heap but malloc */
 	GHashTable *findings;                /* site to its counters from SITE_FIRST_FINDING on */
+	GHashTable *discards;                /* a thread to the blocks of the arena that it is resetting */
 	GHashTable *contexts;                /* node to struct call_context */
 	struct pool_heap *pools;
 	struct lookout *lookout;
@@ -300,3 +301,6 @@ static inline void block_end(struct heap *heap, size_t kind, remote_addr address
 			threads_unlist(heap, maker);
 	}
 }
+
+/** Counts as freed any block of the malloc heap at @address. */
+void heap_drop_block(struct heap *heap, remote_addr address);

@@ -175,8 +175,11 @@ static void find_segment(struct heap *heap, size_t kind, remote_addr address, re
 	struct pending_block holder =
 		found ? *found : (struct pending_block){ instance, live_table_get(&heap->live, instance) };
 	pool->segment = (struct remote_range){ holder.address, holder.address + holder.block.size_bytes };
-	if (holder.block.cohort && range_contains(pool->segment, address))
-		site_set_finding(heap, cohort_at(heap, holder.block.cohort)->site, SITE_SEGMENT_OF, kind);
+	if (!holder.block.cohort || !range_contains(pool->segment, address))
+		return;
+	uint32_t site = cohort_at(heap, holder.block.cohort)->site;
+	site_set_finding(heap, site, SITE_SEGMENT_OF,
+			 heap_site(heap, site).counters[SITE_SEGMENT_OF] | 1U << kind);
 }
 
 void pools_apply(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane, uint32_t node)

@@ -18,7 +18,7 @@ uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outerm
 	site_touch(heap, site_at(heap, id), id, &heap->totals[kind]);
 	uint8_t pool = kind < HEAP_FIRST_POOL ? pools_enclosing(heap, node, 0) : 0;
 	if (pool)
-		site_set_finding(heap, id, SITE_SEGMENT_OF, HEAP_FIRST_POOL + pool - 1U);
+		site_set_finding(heap, id, SITE_SEGMENT_OF, 1U << (HEAP_FIRST_POOL + pool - 1U));
 	return id;
 }
 

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <gelf.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 
@@ -56,8 +57,11 @@ static int rebuild_from_memory(const struct target *target, const struct mapping
 {
 	g_auto(descriptor) fd = memfd_create("module", MFD_CLOEXEC);
 	remote_addr start = first->range.start;
+	// memspy has the same vDSO, and reading the target's would bring its pages in.
 	if (!first->inode)
-		return copy_from_target(target, start, first->range.end - start, fd, 0) ? g_steal_fd(&fd) : -1;
+		return write(fd, GSIZE_TO_POINTER(getauxval(AT_SYSINFO_EHDR)), first->range.end - start) > 0
+			       ? g_steal_fd(&fd)
+			       : -1;
 	Elf64_Ehdr header;
 	Elf64_Phdr segments[MAX_SEGMENTS];
 	if (!target_read(target, start, &header, sizeof header, NULL) || !is_native_elf(&header) ||

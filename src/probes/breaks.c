@@ -210,7 +210,7 @@ static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_
 	if (spec->arg_count > ARCH_REGISTER_ARGS)
 		target_read(probes->target, arch_first_stack_arg(regs), &args[ARCH_REGISTER_ARGS], sizeof *args,
 			    NULL);
-	bool reports_entry = spec->needed_arg == NO_ARG || args[spec->needed_arg - ARG0];
+	bool reports_entry = recorder_call_matters(spec->needed_arg, spec->unless_arg, args);
 	if (reports_entry && spec->waits && spec != &loader_spec)
 		show_entry(probes, tid, regs, spec, args);
 	if (spec->at_return) {
@@ -267,7 +267,7 @@ static bool at_return(struct probes *probes, pid_t tid, struct arch_regs *regs, 
 				     .return_address = arch_pc(regs) };
 	memcpy(call.args, record->words, sizeof call.args);
 	const struct probes_client *client = &probes->setup.client;
-	if (spec->waits_at_return && (spec->needed_arg == NO_ARG || call.args[spec->needed_arg - ARG0]))
+	if (spec->waits_at_return && recorder_call_matters(spec->needed_arg, spec->unless_arg, call.args))
 		client->look(client->data, &call);
 	g_queue_push_tail(&breaks->waiting, record);
 	if (probes->setup.tripwire.is_set && !probes->caught && !breaks->leaving &&

@@ -28,6 +28,7 @@ struct probe_spec {
 	bool needs_every_block; /* it is left out when sampling */
 	bool guards_recorder;   /* break probes do without it */
 	uint8_t needed_arg;     /* if this is 0, the entry is not reported and the thread does not wait */
+	uint8_t unless_arg;     /* if this is 0 too, it is and does after all */
 	uint16_t only_arg0;     /* if not 0, the same unless this is the first argument */
 	uint8_t pointee_arg;    /* what it points to is reported if the function returns int 0 */
 	uint8_t size, count;    /* the arguments whose product is the size of what it returns */

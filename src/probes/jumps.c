@@ -34,6 +34,7 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 					 .only_arg0 = spec->only_arg0,
 					 .arg_count = spec->arg_count,
 					 .needed_arg = spec->needed_arg,
+					 .unless_arg = spec->unless_arg,
 					 .pointee_arg = spec->pointee_arg,
 					 .size_arg = spec->size,
 					 .count_arg = spec->count,

@@ -94,7 +94,7 @@ __attribute__((noinline)) static void wait_at_entry(struct recorder_shared *shar
 void recorder_enter(uint64_t tag_word, const uint64_t *args)
 {
 	union recorder_tag tag = { tag_word };
-	if ((tag.needed_arg && !args[tag.needed_arg - 1]) ||
+	if (!recorder_call_matters(tag.needed_arg, tag.unless_arg, args) ||
 	    unlikely(tag.only_arg0 && (uint32_t)args[0] != tag.only_arg0))
 		return;
 	struct recorder_shared *shared = recorder_if_on();
@@ -187,7 +187,8 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 	struct recorder_slot *slot = slot_acquire(shared, state);
 	if (unlikely(!slot))
 		return;
-	if (unlikely(tag.waits_at_return) && (!tag.needed_arg || state->call.args[tag.needed_arg - 1]))
+	if (unlikely(tag.waits_at_return) &&
+	    recorder_call_matters(tag.needed_arg, tag.unless_arg, state->call.args))
 		ask_at_return(shared, slot, QUESTION_RETURN, &call);
 	uint32_t epoch = peek(shared->epoch);
 	if (unlikely(slot->own.epoch != epoch)) {

@@ -44,6 +44,7 @@ union recorder_tag {
 		uint64_t only_arg0 : 10; /* if not 0, other calls are not reported */
 		uint64_t arg_count : 3;
 		uint64_t needed_arg : 3;  /* 1 + the argument that must not be 0 for the entry to be reported */
+		uint64_t unless_arg : 3;  /* 1 + an argument that excuses it by being 0 too */
 		uint64_t pointee_arg : 3; /* 1 + the argument to read through when the function returns int 0 */
 		uint64_t size_arg : 3;    /* 1 + the arguments whose product is the size of a new block */
 		uint64_t count_arg : 3;
@@ -277,3 +278,9 @@ struct recorder_shared {
 	struct recorder_sampling sampling;
 	struct recorder_rule_entry rules[2 << RECORDER_MAX_RULE_BITS];
 };
+
+/** @needed and @unless are as in a tag. */
+static inline bool recorder_call_matters(unsigned needed, unsigned unless, const uint64_t *args)
+{
+	return !needed || args[needed - 1] || (unless && !args[unless - 1]);
+}

@@ -100,7 +100,9 @@ static void find_hook_faults(struct finder *finder, const json_t *arena)
 		    facts_number(arena, "operations.purge_forced.ok")
 			    ? "The purge that follows does free the pages, but they stay committed, and come "
 			      "back by page faults that no hook sees."
-			    : "No forced purge succeeds either, so freed pages stay resident; add a "
+		    : facts_get(arena, "hooks.purge_forced")
+			    ? "Its purge_forced hook has not succeeded either, so freed pages stay resident."
+			    : "There is no forced purge either, so freed pages stay resident; add a "
 			      "purge_forced hook.");
 }
 
@@ -116,10 +118,12 @@ static void find_thrashing(struct finder *finder, const json_t *arena)
 	g_autoptr(GString) name = g_string_new(NULL);
 	append_arena_name(name, arena);
 	g_autofree char *remedy =
-		is_of(arena, "glibc")
-			? g_strdup(facts_get(arena, "index")
-					   ? "Raise MALLOC_TRIM_THRESHOLD_ or MALLOC_TOP_PAD_."
-					   : "Raise MALLOC_MMAP_THRESHOLD_, or reuse the large blocks.")
+		facts_number(arena, "explicitly_purged_bytes") > purged_bytes / 2
+			? g_strdup("The program asks for most of these purges itself; have it ask less often.")
+		: is_of(arena, "glibc") ? g_strdup(facts_get(arena, "index")
+							   ? "Raise MALLOC_TRIM_THRESHOLD_ or MALLOC_TOP_PAD_."
+							   : "Reuse the large blocks, or for those under 32 "
+							     "MiB, raise MALLOC_MMAP_THRESHOLD_.")
 		: is_of(arena, "jemalloc")
 			? g_strdup_printf("Raise dirty_decay_ms, which is %ld for this arena, or "
 					  "oversize_threshold for blocks of 8 MiB and more.",
@@ -133,6 +137,7 @@ static void find_thrashing(struct finder *finder, const json_t *arena)
 
 static void find_idle_dirt(struct finder *finder)
 {
+	bool has_hooks = false;
 	uint64_t overdue_bytes = 0, kept_bytes = 0,
 		 returnable_bytes = sum_of(finder, "jemalloc", "returnable_bytes");
 	const json_t *arenas = facts_get(finder->facts, "arenas");
@@ -141,6 +146,7 @@ static void find_idle_dirt(struct finder *finder)
 		int64_t decay_ms = json_integer_value(facts_get(arena, "dirty_decay_ms"));
 		uint64_t dirty_bytes =
 			MIN(facts_number(arena, "dirty_bytes"), facts_number(arena, "returnable_bytes"));
+		has_hooks |= dirty_bytes && facts_get(arena, "hooks");
 		kept_bytes += decay_ms < 0 ? dirty_bytes : 0;
 		overdue_bytes += decay_ms > 0 && facts_number(arena, "decay_idle_ms") > (uint64_t)decay_ms
 					 ? dirty_bytes
@@ -159,9 +165,9 @@ static void find_idle_dirt(struct finder *finder)
 		    word_bytes(kept_bytes).text);
 	else if (is_notable(finder, returnable_bytes))
 		add(finder, "purgeable",
-		    "A purge would return %s, which is free and waiting for decay. A lower dirty_decay_ms or "
+		    "A purge would return %s%s, which is free and waiting for decay. A lower dirty_decay_ms or "
 		    "muzzy_decay_ms%s gives it back sooner.",
-		    word_bytes(returnable_bytes).text,
+		    word_bytes(returnable_bytes).text, has_hooks ? " if the program's hooks allow it" : "",
 		    has_background_thread(finder) ? "" : ", with background_thread:true,");
 }
 
@@ -213,13 +219,26 @@ static void find_sparse_slabs(struct finder *finder)
 	    pinner);
 }
 
+static void find_padding(struct finder *finder)
+{
+	uint64_t padding_bytes = 0;
+	const json_t *classes = facts_get(finder->facts, "size_classes");
+	for (size_t i = 0; i < json_array_size(classes); i++)
+		if (!facts_number(json_array_get(classes, i), "slabs"))
+			padding_bytes += facts_number(json_array_get(classes, i), "pinned_bytes");
+	if (is_notable(finder, padding_bytes))
+		add(finder, "large-padding",
+		    "%s is padding: jemalloc adds a page to each block of 16 KiB and more. From 5.3, "
+		    "cache_oblivious:false in MALLOC_CONF saves it.",
+		    word_bytes(padding_bytes).text);
+}
+
 static void find_glibc_waste(struct finder *finder)
 {
 	uint64_t returnable_bytes = sum_of(finder, "glibc", "returnable_bytes"),
 		 pinned_bytes = sum_of(finder, "glibc", "pinned_bytes");
 	uint64_t arenas = sum_of(finder, "glibc", NULL), live_bytes = sum_of(finder, "glibc", "live_bytes");
-	uint64_t rest_bytes = sum_of(finder, "glibc", "resident_bytes");
-	rest_bytes -= MIN(rest_bytes, returnable_bytes + pinned_bytes + live_bytes);
+	uint64_t top_bytes = sum_of(finder, "glibc", "untrimmable_top_bytes");
 	g_autofree char *fewer = arenas > 2 ? g_strdup_printf(" It is spread over %lu arenas, which cannot "
 							      "share it; MALLOC_ARENA_MAX=2 would keep fewer.",
 							      arenas)
@@ -229,12 +248,12 @@ static void find_glibc_waste(struct finder *finder)
 		    "malloc_trim(0) would return %s. It is free, but free() shrinks an arena only from its "
 		    "top.%s",
 		    word_bytes(returnable_bytes).text, fewer);
-	if (is_notable(finder, rest_bytes) && arenas > 1)
+	if (is_notable(finder, top_bytes))
 		add(finder, "untrimmed-tops",
 		    "%s is free at the tops of threads' arenas, which malloc_trim leaves alone. Setting "
 		    "MALLOC_TRIM_THRESHOLD_=131072 "
 		    "keeps free() shrinking them.",
-		    word_bytes(rest_bytes).text);
+		    word_bytes(top_bytes).text);
 	if (is_notable(finder, pinned_bytes) || (pinned_bytes >= NOTABLE_BYTES && pinned_bytes > live_bytes)) {
 		g_autofree char *pinner = name_pinner(finder, pinned_bytes);
 		add(finder, "pinned-pages",
@@ -283,6 +302,7 @@ json_t *report_findings(const struct snapshot *snap)
 	const json_t *arenas = facts_get(snap->facts, "arenas");
 	find_leaks(&finder);
 	find_sparse_slabs(&finder);
+	find_padding(&finder);
 	find_glibc_waste(&finder);
 	find_idle_dirt(&finder);
 	for (size_t i = 0; i < json_array_size(arenas); i++) {
@@ -290,8 +310,12 @@ json_t *report_findings(const struct snapshot *snap)
 		find_thrashing(&finder, json_array_get(arenas, i));
 	}
 	find_outsiders(&finder, "other_anonymous", "outside-allocators",
-		       "is anonymous memory outside every allocator that memspy knows: a runtime's own heap, "
-		       "or a pool. The mmap heap has the sites that memspy has seen map it");
+		       snap->heap_names[HEAP_FIRST_POOL]
+			       ? "is anonymous memory outside malloc, which includes the segments that the "
+				 "named pools have mapped"
+			       : "is anonymous memory outside every allocator that memspy knows: a runtime's "
+				 "own heap, "
+				 "or a pool. The mmap heap has the sites that memspy has seen map it");
 	find_outsiders(&finder, "unexplained", "unexplained", "could not be explained");
 	find_cost(&finder);
 	return finder.findings;

@@ -168,8 +168,10 @@ static void append_extras(GString *line, const struct snapshot *snap, const stru
 							 json_text(words->str)));
 	}
 	if (site->counters[SITE_SEGMENT_OF])
-		json_object_set_new(extras, "segments_of",
-				    json_text(snap->heap_names[site->counters[SITE_SEGMENT_OF]]));
+		json_object_set_new(extras, "segments_of", json_array());
+	for (int kind = -1; (kind = g_bit_nth_lsf(site->counters[SITE_SEGMENT_OF], kind)) >= 0;)
+		json_array_append_new(json_object_get(extras, "segments_of"),
+				      json_text(snap->heap_names[kind]));
 	g_autofree char *text = json_dumps(extras, DUMP_FLAGS | JSON_EMBED);
 	if (json_object_size(extras))
 		g_string_append(g_string_append(line, ", "), text);

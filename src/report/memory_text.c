@@ -197,7 +197,9 @@ void report_classes(GString *out, const json_t *classes, size_t limit)
 
 void report_mappings(GString *out, const json_t *mappings, size_t limit)
 {
-	g_string_append_printf(out, "%10s %10s  %-14s %-4s  %-15s NAME\n", "RESIDENT", "SIZE", "ADDRESS", "",
+	static const char *const short_names[LEDGER_ROWS] = { "live", "pinned", "free",   "metadata",   "stack",
+							      "file", "other",  "memspy", "unexplained" };
+	g_string_append_printf(out, "%10s %10s  %-14s %-4s  %-11s NAME\n", "RESIDENT", "SIZE", "ADDRESS", "",
 			       "MOSTLY");
 	for (size_t i = 0; i < MIN(json_array_size(mappings), limit); i++) {
 		const json_t *mapping = json_array_get(mappings, i), *parts = facts_get(mapping, "parts");
@@ -209,11 +211,16 @@ void report_mappings(GString *out, const json_t *mappings, size_t limit)
 					 : mostly;
 		g_autofree char *address = escaped(facts_text(mapping, "address")),
 				*permissions = escaped(facts_text(mapping, "permissions"));
-		g_string_append_printf(out, "%10s %10s  %-14s %-4s  %-15s ",
+		g_string_append_printf(out, "%10s %10s  %-14s %-4s  %-11s ",
 				       word_bytes(facts_number(mapping, "resident_bytes")).text,
 				       word_bytes(facts_number(mapping, "bytes")).text, address, permissions,
-				       ledger_row_names[mostly]);
-		append_escaped(out, facts_text(mapping, "name") ? facts_text(mapping, "name") : "(anonymous)");
+				       short_names[mostly]);
+		// A narrow screen cuts the end off, so a file's own name comes before its folder.
+		const char *name = facts_text(mapping, "name"), *slash = name ? strrchr(name, '/') : NULL;
+		g_autofree char *folder =
+			slash && slash != name ? g_strndup(name, (size_t)(slash - name)) : NULL;
+		append_escaped(out, folder ? slash + 1 : name ? name : "(anonymous)");
+		append_escaped(g_string_append(out, folder ? " in " : ""), folder);
 		g_string_append_c(out, '\n');
 	}
 }

@@ -97,7 +97,8 @@ void report_leak_verdict(GString *out, const json_t *facts)
 	if (facts_number(leaks, "suppressed_blocks"))
 		g_string_append_printf(out, ", and %s suppressed",
 				       word_bytes(facts_number(leaks, "suppressed_bytes")).text);
-	g_string_append_printf(out, "; scanned in a pause of %.1f ms.\n",
+	g_string_append_printf(out, "; scanned at %s, in %.1f ms.\n",
+			       word_duration(facts_number(leaks, "elapsed_ms")).text,
 			       json_number_value(facts_get(leaks, "pause_ms")));
 	if (json_is_true(facts_get(leaks, "may_miss_some")))
 		g_string_append(
@@ -218,6 +219,9 @@ void report_short_stack(GString *out, const struct snapshot *snap, uint32_t id, 
 				append_escaped(g_string_append_c(out, ' '), file);
 				g_string_append_printf(out, ":%u", frame->line);
 			}
+			// What calls main() is the same in every program.
+			if (g_strcmp0(frame->function, "main") == 0)
+				return;
 		}
 	}
 	g_string_append(out, out->len == start ? "(no stack)" : "");
@@ -240,10 +244,14 @@ void report_site_lines(GString *out, const struct snapshot *snap, enum site_coun
 			counter == SITE_LIVE_BYTES ? snapshot_site_facts(snap, "leaks.paths", site) : NULL;
 		g_string_append_printf(out, "%11s %11s  %s", word_bytes(site->counters[counter]).text,
 				       word_count(site->counters[beside]).text,
-				       site->heap == HEAP_MMAP ? "[mmap] " : "");
-		report_short_stack(out, snap, site->node, path ? 1 : LINE_WIDTH);
+				       site->heap == HEAP_MMAP     ? "[mmap] "
+				       : site->heap == HEAP_MALLOC ? ""
+								   : "[pool] ");
+		report_short_stack(out, snap, site->node, LINE_WIDTH);
 		if (path)
-			report_path(g_string_append(out, ", "), snap, path);
+			end_line(out);
+		if (path)
+			report_path(g_string_append(out, "                           "), snap, path);
 		end_line(out);
 	}
 }

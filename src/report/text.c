@@ -124,9 +124,8 @@ static void append_findings(GString *out, const struct snapshot *snap, const str
 			    snap, snapshot_site_facts(snap, "leaks.paths", site));
 		g_string_append_c(out, '\n');
 	}
-	if (counters[SITE_SEGMENT_OF]) {
-		append_escaped(g_string_append(out, "    segments of the pool "),
-			       snap->heap_names[counters[SITE_SEGMENT_OF]]);
+	for (int kind = -1; (kind = g_bit_nth_lsf(counters[SITE_SEGMENT_OF], kind)) >= 0;) {
+		append_escaped(g_string_append(out, "    segments of the pool "), snap->heap_names[kind]);
 		g_string_append(out, ", whose blocks lie inside these\n");
 	}
 }
@@ -162,18 +161,20 @@ void report_site(GString *out, const struct snapshot *snap, const struct snapsho
 
 json_t *report_pool_summary(const struct snapshot *snap, size_t kind)
 {
-	uint64_t segments = 0, mapped_bytes = 0, resident_bytes = 0;
+	uint64_t segments = 0, mapped_bytes = 0, shared_bytes = 0, resident_bytes = 0;
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const uint64_t *counters = SNAPSHOT_ROW(snap, sites, snapshot_site, i)->counters;
-		if (counters[SITE_SEGMENT_OF] == kind) {
+		if (counters[SITE_SEGMENT_OF] >> kind & 1) {
+			shared_bytes += counters[SITE_SEGMENT_OF] != 1U << kind ? counters[SITE_LIVE_BYTES] : 0;
 			segments += counters[SITE_LIVE_BLOCKS];
 			mapped_bytes += counters[SITE_LIVE_BYTES];
 			resident_bytes += counters[SITE_RESIDENT_BYTES];
 		}
 	}
 	const json_t *totals = json_object_get(facts_get(snap->facts, "heaps"), snap->heap_names[kind]);
-	return json_pack("{so so so so so so so}", "name", json_text(snap->heap_names[kind]), "segments",
-			 json_count(segments), "mapped_bytes", json_count(mapped_bytes), "resident_bytes",
+	return json_pack("{so so so so so so so so}", "name", json_text(snap->heap_names[kind]), "segments",
+			 json_count(segments), "mapped_bytes", json_count(mapped_bytes), "shared_bytes",
+			 json_count(shared_bytes), "resident_bytes",
 			 report_measures(snap->facts, SITE_RESIDENT_BYTES) ? json_count(resident_bytes)
 									   : json_null(),
 			 "handed_out_bytes", json_count(facts_number(totals, "live_bytes")), "resets",
@@ -192,6 +193,9 @@ void report_pool_line(GString *out, const struct snapshot *snap, size_t kind)
 			       word_bytes(facts_number(pool, "mapped_bytes")).text,
 			       word_bytes(facts_number(pool, "handed_out_bytes")).text, word_count(resets).text,
 			       plural(resets), word_count(failed).text, plural(failed));
+	if (facts_number(pool, "shared_bytes"))
+		g_string_append_printf(out, "    %s of its segments is shared with another pool\n",
+				       word_bytes(facts_number(pool, "shared_bytes")).text);
 }
 
 static void flush(FILE *out, GString *text)

@@ -12,14 +12,15 @@ const char *const ledger_row_names[LEDGER_ROWS] = { "live",       "free_pinned",
 static const char *const figure_keys[ARENA_FIGURES] = {
 	"reserved_bytes", "committed_bytes", "resident_bytes", "active_bytes",     "dirty_bytes",
 	"muzzy_bytes",    "retained_bytes",  "metadata_bytes", "abandoned_bytes",  "live_bytes",
-	"free_bytes",     "cached_bytes",    "pinned_bytes",   "returnable_bytes", "threads",
-	"dirty_decay_ms", "muzzy_decay_ms",  "decay_idle_ms",
+	"free_bytes",     "cached_bytes",    "pinned_bytes",   "returnable_bytes", "untrimmable_top_bytes",
+	"threads",        "dirty_decay_ms",  "muzzy_decay_ms", "decay_idle_ms",
 };
 static const char *const state_names[EXTENT_STATES] = { "active",   "dirty",    "muzzy", "retained",
 							"reserved", "metadata", "heap" };
-static const char *const area_keys[AREA_FIGURES] = { "kernel_bytes", "proportional_bytes", "shared_bytes",
-						     "huge_bytes",   "hugetlb_bytes",      "lazily_freed_bytes",
-						     "swapped_bytes" };
+static const char *const area_keys[AREA_FIGURES] = { "kernel_bytes",  "proportional_bytes",
+						     "shared_bytes",  "huge_bytes",
+						     "hugetlb_bytes", "lazily_freed_bytes",
+						     "swapped_bytes", "locked_bytes" };
 
 static json_t *json_address(remote_addr address)
 {
@@ -256,6 +257,9 @@ static void add_history(json_t *row, const struct arena_history *history)
 				       json_pack("{so so}", "uncommitted_growths",
 						 json_count(history->uncommitted_growths), "misaligned_allocs",
 						 json_count(history->misaligned_allocs)));
+	if (history->explicitly_purged_bytes)
+		json_object_set_new(row, "explicitly_purged_bytes",
+				    json_count(history->explicitly_purged_bytes));
 	if (history->is_destroyed)
 		json_object_set_new(row, "destroyed", json_true());
 }

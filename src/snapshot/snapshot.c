@@ -182,8 +182,8 @@ static void read_site(struct snapshot *self, struct cursor *in)
 	site->node = get_below(in, self->nodes->len);
 	for (size_t i = 0; i < SITE_COUNTERS; i++)
 		site->counters[i] = get_number(in);
-	uint64_t pool = site->counters[SITE_SEGMENT_OF];
-	if (!self->heap_names[site->heap] || pool >= HEAP_KINDS || !self->heap_names[pool])
+	uint64_t pools = site->counters[SITE_SEGMENT_OF];
+	if (!self->heap_names[site->heap] || pools >> HEAP_KINDS || !self->heap_names[g_bit_storage(pools) - 1])
 		spoil(in);
 	uint64_t classes = get_number(in);
 	if (classes && !site->histogram) {

@@ -4,8 +4,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 /** execvp() hands a file that the kernel cannot run to the shell, which would read a foreign program as a
@@ -22,6 +26,49 @@ static void execute(char *const *argv)
 		execvp(argv[0], argv);
 }
 
+static void take_foreground(int terminal)
+{
+	sigset_t all, before;
+	sigfillset(&all);
+	sigprocmask(SIG_SETMASK, &all, &before);
+	setpgid(0, 0);
+	tcsetpgrp(terminal, getpid());
+	sigprocmask(SIG_SETMASK, &before, NULL);
+}
+
+/** Stays until nobody needs the terminal, and leaves without hanging up on anyone. */
+G_NORETURN static void lead_session(int master, pid_t program)
+{
+	sigset_t all;
+	sigfillset(&all);
+	sigprocmask(SIG_SETMASK, &all, NULL);
+	dup2(master, STDIN_FILENO);
+	closefrom(STDOUT_FILENO);
+	int ending = (int)syscall(SYS_pidfd_open, program, 0);
+	if (ending >= 0)
+		poll(&(struct pollfd){ ending, POLLIN, 0 }, 1, -1);
+	poll(&(struct pollfd){ STDIN_FILENO, 0, 0 }, 1, -1);
+	take_foreground(open("/dev/tty", O_RDWR | O_CLOEXEC));
+	_exit(0);
+}
+
+/**
+ * Returns in a second child of memspy, which is a foreground job on the terminal. The first child leads the
+ * session, as a shell would: the end of a leader sends SIGHUP to whatever the program has left running.
+ */
+static void become_job(struct launch_setting setting)
+{
+	setsid();
+	ioctl(setting.terminal, TIOCSCTTY, 0);
+	pid_t program = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
+	if (program != 0)
+		lead_session(setting.master, program);
+	take_foreground(setting.terminal);
+	for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+		if (isatty(fd))
+			dup2(setting.terminal, fd);
+}
+
 bool launch_prepare(char *const *argv, struct launch_setting setting, struct launch *launch, GError **error)
 {
 	int ends[2];
@@ -34,19 +81,22 @@ bool launch_prepare(char *const *argv, struct launch_setting setting, struct lau
 		return fail_with_errno(error, "cannot start %s", argv[0]);
 	if (pid == 0) {
 		close(ours);
+		if (setting.terminal >= 0)
+			become_job(setting);
+		else if (setting.own_session)
+			setsid();
+		pid = getpid();
 		char go = 0;
-		if (read(theirs, &go, 1) == 1) {
-			for (int fd = STDIN_FILENO; setting.terminal >= 0 && fd <= STDERR_FILENO; fd++)
-				if (isatty(fd))
-					dup2(setting.terminal, fd);
-			if (setting.own_session)
-				setsid();
+		if (send(theirs, &pid, sizeof pid, MSG_NOSIGNAL) > 0 && read(theirs, &go, 1) == 1) {
 			execute(argv);
 			int cause = errno;
 			send(theirs, &cause, sizeof cause, MSG_NOSIGNAL);
 		}
 		_exit(EXIT_FAILURE);
 	}
+	close(g_steal_fd(&theirs));
+	if (recv(ours, &pid, sizeof pid, 0) != sizeof pid)
+		return fail(error, ERROR_FAILED, "cannot start %s: no process could be made for it", argv[0]);
 	*launch = (struct launch){ pid, g_steal_fd(&ours), argv[0] };
 	return true;
 }

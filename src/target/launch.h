@@ -4,9 +4,10 @@
 #include "target/target.h"
 
 struct launch_setting {
-	int terminal;     /* takes the place of each standard stream that is a terminal; or -1 */
+	int terminal; /* controls the program, and replaces each standard stream that is a terminal; or -1 */
+	int master;   /* its other end */
 	bool own_session; /* so that it can be left stopped: the kernel hangs up on a stopped job that loses its
-			     parent */
+				     parent */
 };
 
 struct launch {

@@ -233,3 +233,13 @@ void maps_free(struct maps *list)
 	g_free(list->text);
 	g_free(list);
 }
+
+uint64_t proc_faults(pid_t pid, bool of_children)
+{
+	enum { FAULTS_AFTER_NAME = 8 };
+	g_autofree char *text = proc_read(pid, "stat", NULL);
+	const char *at = text ? strrchr(text, ')') : NULL;
+	for (int field = 0; at && field < FAULTS_AFTER_NAME + of_children; field++)
+		at = strchr(at + 1, ' ');
+	return at ? strtoull(at, NULL, 10) : 0;
+}

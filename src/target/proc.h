@@ -64,3 +64,6 @@ const struct mapping *maps_find(const struct maps *maps, remote_addr address);
 void maps_free(struct maps *maps);
 typedef struct maps maps;
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(maps, maps_free)
+
+/** The minor page faults of a process, or of the children that it has waited for. */
+uint64_t proc_faults(pid_t pid, bool of_children);

@@ -22,6 +22,7 @@ static const struct {
 	{ "Shared_Dirty:", AREA_SHARED },    { "AnonHugePages:", AREA_HUGE },
 	{ "Shared_Hugetlb:", AREA_HUGETLB }, { "Private_Hugetlb:", AREA_HUGETLB },
 	{ "LazyFree:", AREA_LAZY },          { "Swap:", AREA_SWAPPED },
+	{ "Locked:", AREA_LOCKED },
 };
 
 struct residency *residency_new(const struct target *target)

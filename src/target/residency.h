@@ -12,6 +12,7 @@ enum area_figure {
 	AREA_HUGETLB,
 	AREA_LAZY,
 	AREA_SWAPPED,
+	AREA_LOCKED,
 	AREA_FIGURES
 };
 

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <linux/sched.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -279,6 +280,9 @@ static gboolean is_own_thread(void *tid, void *thread, void *data)
 
 static void on_exec(const struct report *report)
 {
+	struct rusage usage = { 0 };
+	syscall(SYS_waitid, P_PID, report->tid, &(siginfo_t){ 0 }, WSTOPPED | WNOHANG | WNOWAIT | __WALL,
+		&usage);
 	// The thread has taken the process's id, and the kernel accepts no request for it until this is
 	// consumed.
 	report_consume(report);
@@ -298,6 +302,7 @@ static void on_exec(const struct report *report)
 	target_close_memory(target);
 	target->living_tid = target->pid;
 	target->state = TARGET_EXECUTED;
+	target->peak_before_exec_bytes = (uint64_t)usage.ru_maxrss * 1024;
 	target->all_threads_found = true;
 	target->continuation = 0;
 	target->shares_thread_pointers = target->expects_traps = target->trap_action_lost = false;

@@ -383,6 +383,11 @@ pid_t target_tid(const struct target *target)
 	return target->living_tid;
 }
 
+uint64_t target_peak_before_exec(const struct target *target)
+{
+	return target->peak_before_exec_bytes;
+}
+
 int target_exit_status(const struct target *target)
 {
 	return target->exit_status;

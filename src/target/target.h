@@ -85,6 +85,8 @@ pid_t target_pid(const struct target *target);
 pid_t target_tid(const struct target *target);
 /** As a shell gives it, or -1 if the target has not been seen to end. */
 int target_exit_status(const struct target *target);
+/** The highest RSS of its programs before the last exec, and of the children that it had waited for. */
+uint64_t target_peak_before_exec(const struct target *target);
 bool target_is_job_stopped(const struct target *target);
 /** Whether two threads may have one thread pointer. */
 bool target_shares_thread_pointers(const struct target *target);

@@ -43,6 +43,7 @@ struct target {
 	pid_t living_tid;
 	enum target_state state;
 	int exit_status;
+	uint64_t peak_before_exec_bytes;
 	GHashTable *threads; /* by tid */
 	struct target_hooks hooks;
 	int memory_fd, pagemap_fd, maps_fd;

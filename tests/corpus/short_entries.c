@@ -6,13 +6,13 @@
 #define BEGIN(name) ".p2align 4\n.globl " #name "\n.type " #name ", @function\n" #name ":\n.cfi_startproc\n"
 #define END(name) ".cfi_endproc\n.size " #name ", . - " #name "\n"
 
-__asm__(".pushsection .text\n" BEGIN(free) "ret\n" END(free) BEGIN(
-	malloc) "xor %eax, %eax\n 1: inc %eax\n cmp $3, %eax\n jne 1b\n jmp carve\n" END(malloc)
-		BEGIN(calloc) "push %rax\n.cfi_adjust_cfa_offset 8\n call product\n pop "
-			      "%rcx\n.cfi_adjust_cfa_offset -8\n ret\n" END(calloc)
-				      BEGIN(realloc) "push %rax\n.cfi_adjust_cfa_offset 8\n call *%rdx\n pop "
-						     "%rcx\n.cfi_adjust_cfa_offset -8\n ret\n" END(
-							     realloc) ".p2align 4\n.popsection");
+__asm__(".pushsection .text\n" BEGIN(free) "ret\n" END(free)
+		BEGIN(malloc) "xor %eax, %eax\n 1: inc %eax\n cmp $3, %eax\n jne 1b\n jmp carve\n" END(malloc)
+			BEGIN(calloc) "push %rax\n.cfi_adjust_cfa_offset 8\n call product\n pop "
+				      "%rcx\n.cfi_adjust_cfa_offset -8\n ret\n" END(calloc) BEGIN(
+					      realloc) "push %rax\n.cfi_adjust_cfa_offset 8\n call *%rdx\n pop "
+						       "%rcx\n.cfi_adjust_cfa_offset -8\n ret\n" END(
+							       realloc) ".p2align 4\n.popsection");
 
 static char heap[1 << 20];
 static size_t used;

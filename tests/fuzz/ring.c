@@ -56,7 +56,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct drafter *drafter = drafter_new(catalog);
 	json_auto_t *facts = json_object();
 	drafters_note_changes(child, &drafter, 1);
-struct draft *draft = drafter_take(drafter, child, facts);
+	struct draft *draft = drafter_take(drafter, child, facts);
 	g_autoptr(snapshot) snap = snapshot_new();
 	g_assert(snapshot_apply(snap, (const uint8_t *)draft->sections->str, draft->sections->len, NULL));
 	draft_free(draft);

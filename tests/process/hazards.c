@@ -41,7 +41,8 @@ TEST(a_blocked_transfer_is_not_cut_short)
 TEST(a_target_that_stops_being_dumpable_survives)
 {
 	open_up_for_nobody();
-	struct process *spy = puppet_ready(START(NOBODY, "./memspy", "run", "--batch", probes_option(), "./hazards", "hide"));
+	struct process *spy =
+		puppet_ready(START(NOBODY, "./memspy", "run", "--batch", probes_option(), "./hazards", "hide"));
 	bring_about(spy);
 	process_send(spy, "");
 	process_finish(spy);
@@ -64,13 +65,14 @@ TEST(a_setuid_child_keeps_its_privilege)
 	require("setpriv --reuid=65534 ./hazards none | grep -q 'user 0'", "a file system that honours setuid");
 	struct process *spy = START(NOBODY, "./memspy", "run", "--batch", "sh", "-c", "./hazards none; true");
 	assert_contains(FINISH(spy, 0)->out->str, "survived as user 0");
-	assert_refusal(START(NOBODY, "./memspy", "run", "--batch", "./hazards", "none"), 125, "privilege");
+	assert_refusal(START(NOBODY, "./memspy", "run", "--batch", "./hazards", "none"), 125, "set-user-ID");
 }
 
 TEST(a_thread_in_vfork_is_left_alone)
 {
 	struct process *target = puppet_ready(START(hazards_path(), "vfork"));
-	process_finish(MEMSPY("attach", "--duration=1ms", "-o", RECORDING, probes_option(), text_of("%d", target->pid)));
+	process_finish(MEMSPY("attach", "--duration=1ms", "-o", RECORDING, probes_option(),
+			      text_of("%d", target->pid)));
 	assert_survives(target);
 }
 
@@ -83,15 +85,15 @@ TEST(a_call_under_a_large_signal_frame_returns_after_a_detach)
 	assert_survives(target);
 }
 
-TEST(rings_are_not_locked_into_memory)
+TEST(mlockall_is_not_made_to_fail)
 {
-	struct process *target = puppet_ready(START(hazards_path(), "lock"));
-	require("[ $(id -u) = 0 ]", "root");
-	struct process *spy = memspy_attach(target->pid, NULL);
-	bring_about(target);
-	assert_contains(FINISH(spy, 125)->err->str, "mlockall");
-	assert_lacks(file_text(text_of("/proc/%d/maps", target->pid)), "memfd:memspy");
-	assert_survives(target);
+	open_up_for_nobody();
+	const char *limited = "ulimit -l 8000 && exec setpriv --reuid=65534 --regid=65534 --clear-groups";
+	require(text_of("yes | (%s ./hazards lock)", limited), "leave to lock 8 MB");
+	struct process *spy = FINISH(SHELL("yes | (%s ./memspy run --batch ./hazards lock)", limited), 125);
+	assert_contains(spy->err->str, "ulimit -l");
+	assert_contains(spy->out->str, "survived");
+	assert_lacks(spy->out->str, "FAIL");
 }
 
 TEST(a_wait_on_io_uring_times_out)
@@ -112,7 +114,8 @@ TEST(an_older_mapping_that_grows_is_counted)
 TEST(an_exec_into_what_cannot_be_measured_is_no_success)
 {
 	const char *stripped = build("fixtures/puppet.c", "cc -O2 -static -s -pthread {src} -o {out}");
-	assert_contains(FINISH(MEMSPY_RUN("sh", "-c", text_of("exec '%s'", stripped)), 125)->err->str, "NOT MEASURED");
+	assert_contains(FINISH(MEMSPY_RUN("sh", "-c", text_of("exec '%s'", stripped)), 125)->err->str,
+			"NOT MEASURED");
 }
 
 int main(void)
@@ -123,7 +126,7 @@ int main(void)
 		CASE(a_setuid_child_keeps_its_privilege),
 		CASES_FOR_BOTH_PROBES(a_thread_in_vfork_is_left_alone),
 		CASE(a_call_under_a_large_signal_frame_returns_after_a_detach),
-		CASE(rings_are_not_locked_into_memory),
+		CASE(mlockall_is_not_made_to_fail),
 		CASE(a_wait_on_io_uring_times_out),
 		CASES_FOR_BOTH_PROBES(an_older_mapping_that_grows_is_counted),
 		CASE(an_exec_into_what_cannot_be_measured_is_no_success),

@@ -26,7 +26,8 @@ static int64_t valgrind_figure(const char *text, const char *label)
 
 static int64_t lost_under_valgrind(const char *command)
 {
-	const char *text = FINISH(SHELL("valgrind --undef-value-errors=no %s 2>&1 | tr -d ,", command), 0)->out->str;
+	const char *text =
+		FINISH(SHELL("valgrind --undef-value-errors=no %s 2>&1 | tr -d ,", command), 0)->out->str;
 	assert_contains(text, "HEAP SUMMARY");
 	return valgrind_figure(text, "definitely lost:") + valgrind_figure(text, "indirectly lost:");
 }
@@ -44,10 +45,12 @@ TEST(the_verdict_is_valgrinds)
 
 TEST(a_live_process_is_scanned_through_its_older_blocks)
 {
-	const char *programs[] = { leaker_path(), build("fixtures/leaker.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc") };
+	const char *programs[] = { leaker_path(),
+				   build("fixtures/leaker.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc") };
 	for (size_t i = 0; i < G_N_ELEMENTS(programs); i++) {
 		// jemalloc's thread cache would keep the freed holder, and what it points to, looking alive.
-		struct process *leaker = puppet_ready(START("env", "MALLOC_CONF=tcache:false", programs[i], "wait"));
+		struct process *leaker =
+			puppet_ready(START("env", "MALLOC_CONF=tcache:false", programs[i], "wait"));
 		struct process *spy = memspy_attach(leaker->pid, "--leaks");
 		process_send(leaker, "");
 		process_expect(leaker, "done");
@@ -62,7 +65,8 @@ TEST(sound_programs_leak_nothing)
 	const char *commands[] = { "sqlite3 :memory: 'select 1'", "/usr/bin/python3 -c 'import json'" };
 	for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
 		FINISH(SHELL("exec \"$MEMSPY\" run --batch --max-leak 0 -o " RECORDING " %s", commands[i]), 0);
-		assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_bytes"), lost_under_valgrind(commands[i]));
+		assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_bytes"),
+				 lost_under_valgrind(commands[i]));
 	}
 }
 
@@ -80,7 +84,7 @@ TEST(suppressions_read_as_people_save_them)
 TEST(without_a_scan_nothing_is_claimed)
 {
 	FINISH(MEMSPY_RUN(leaker_path()), 0);
-	assert_true(json_is_null(value_at(REPORT(RECORDING), "totals.lost_bytes")));
+	assert_null(value_at(REPORT(RECORDING), "totals.lost_bytes"));
 	assert_refusal(MEMSPY("report", "--by=lost", RECORDING), 125, "--leaks");
 }
 

@@ -98,7 +98,8 @@ static bool was_refused(const struct process *spy, int step)
 {
 	if (spy->status != 0 && spy->status != 125)
 		fail_msg("at step %d, status %d: %s", step, spy->status, spy->err->str);
-	return spy->status != 0 && !strstr(spy->err->str, "memspy: attached") && !strstr(spy->err->str, "cannot take the probes out");
+	return spy->status != 0 && !strstr(spy->err->str, "memspy: attached") &&
+	       !strstr(spy->err->str, "cannot take the probes out");
 }
 
 TEST(a_failure_at_each_step_of_attaching_is_undone)

@@ -9,10 +9,12 @@ static void record(const char *program, const char *commands, const char *file)
 TEST(a_diff_matches_sites_across_builds)
 {
 	record(puppet_path(), "leak 10 100\\nleak-others 5 100\\n", "old");
-	record(build("fixtures/puppet.c", "(echo; echo; cat {src}) >moved.c && cc -O2 -g -no-pie -pthread moved.c -o {out}"), "leak 30 100\\nleak-others 5 100\\n", "new");
+	record(build("fixtures/puppet.c",
+		     "(echo; echo; cat {src}) >moved.c && cc -O2 -g -no-pie -pthread moved.c -o {out}"),
+	       "leak 30 100\\nleak-others 5 100\\n", "new");
 	json_t *diff = json_of(FINISH(MEMSPY("diff", "--format=json", "old", "new"), 0)->out->str);
-	assert_int_equal(json_array_size(value_at(diff, "sites")), 1);
-	assert_int_equal(number_at(diff, "sites.0.change.live_bytes"), 2000);
+	assert_int_equal(number_at(only_site_in(diff, "leak_blocks"), "live_bytes"), 2000);
+	assert_int_equal(total_in(diff, "leak_others", "live_bytes"), 0);
 	FINISH(MEMSPY("diff", "--max-growth=2000", "old", "new"), 0);
 	struct process *over = FINISH(MEMSPY("diff", "--max-growth=50%", "old", "new"), 23);
 	assert_contains(text_of("%s%s", over->out->str, over->err->str), "leak_blocks");
@@ -35,7 +37,8 @@ static struct process *budget(const char *option, const char *script)
 
 TEST(budgets_cover_the_children_of_a_script)
 {
-	const char *script = text_of("printf 'leak 1 20000000\\ntouch 20000000\\n' | '%s'; true", puppet_path());
+	const char *script =
+		text_of("printf 'leak 1 20000000\\ntouch 20000000\\n' | '%s'; true", puppet_path());
 	FINISH(budget("--max-peak=20M", script), 0);
 	assert_contains(FINISH(budget("--max-peak=19M", script), 23)->err->str, "leak_blocks");
 	FINISH(budget("--max-rss=100M", script), 0);
@@ -51,6 +54,18 @@ TEST(what_was_not_measured_does_not_pass)
 	const char *stripped = build("fixtures/puppet.c", "cc -O2 -static -s -pthread {src} -o {out}");
 	FINISH(budget("--max-peak=1G", text_of("'%s'; true", stripped)), 125);
 	FINISH(budget("--max-leak=1G", text_of("'%s'; true", stripped)), 125);
+	struct process *spy = RUN_PUPPET("--max-peak=1G", "--duration=200ms", puppet_path());
+	assert_true(process_await_error(spy, "NO VERDICT"));
+	FINISH(spy, 125);
+}
+
+TEST(a_peak_just_before_an_exec_counts)
+{
+	for (int round = 0; round < 5; round++)
+		FINISH(SHELL("printf 'leak 1 30000000\\ntouch 30000000\\nexec\\n' | \"$MEMSPY\" run --batch "
+			     "--max-rss 29000000 '%s'",
+			     puppet_path()),
+		       23);
 }
 
 /** Has the puppet trip @condition, and returns what memspy says. */
@@ -66,10 +81,14 @@ static const char *stop_puppet(struct process *puppet, const char *condition, co
 
 TEST(each_condition_stops_in_its_call)
 {
-	const char *const conditions[][3] = { { "size>=64M", "leak 1 67108864", "leak_blocks" }, { " Heap >= 1m", "leak 2000 1000", "leak_blocks" }, { "in=descend", "descend 2 10", "descend" }, { "op=dalloc", "churn 1 100000000", "churn_blocks" } };
+	const char *const conditions[][3] = { { "size>=64M", "leak 1 67108864", "leak_blocks" },
+					      { " Heap >= 1m", "leak 2000 1000", "leak_blocks" },
+					      { "in=descend", "descend 2 10", "descend" },
+					      { "op=dalloc", "churn 1 100000000", "churn_blocks" } };
 	for (size_t i = 0; i < G_N_ELEMENTS(conditions); i++) {
 		struct process *puppet = puppet_start(puppet_path());
-		assert_contains(strstr(stop_puppet(puppet, conditions[i][0], conditions[i][1]), "STOPPED"), conditions[i][2]);
+		assert_contains(strstr(stop_puppet(puppet, conditions[i][0], conditions[i][1]), "STOPPED"),
+				conditions[i][2]);
 		assert_true(number_at(REPORT(RECORDING), "totals.calls") >= 5);
 		kill(puppet->pid, SIGCONT);
 		process_expect(puppet, "done");
@@ -81,8 +100,9 @@ TEST(each_condition_stops_in_its_call)
 TEST(the_printed_gdb_command_shows_the_caller_and_continues)
 {
 	struct process *puppet = puppet_start(puppet_path());
-	const char *said = strstr(stop_puppet(puppet, "size>=1M", "threads 1 2000000 worker"), "gdb -p");
-	struct process *gdb = SHELL("%.*s -batch -ex backtrace -ex continue 2>&1", (int)strcspn(said, "\n"), said);
+	const char *said = strstr(stop_puppet(puppet, "in=leak_others", "threads 1 2000000 worker"), "gdb -p");
+	struct process *gdb =
+		SHELL("%.*s -batch -ex backtrace -ex continue 2>&1", (int)strcspn(said, "\n"), said);
 	process_expect(puppet, "done");
 	FINISH(puppet, 0);
 	assert_contains(FINISH(gdb, 0)->out->str, " in leak_others ");
@@ -91,7 +111,8 @@ TEST(the_printed_gdb_command_shows_the_caller_and_continues)
 
 TEST(gdb_is_started_on_request)
 {
-	struct process *spy = MEMSPY_RUN("--stop-when=in=lose_ring", "--gdb", build("fixtures/leaker.c", PUPPET_BUILD));
+	struct process *spy =
+		MEMSPY_RUN("--stop-when=in=lose_ring", "--gdb", build("fixtures/leaker.c", PUPPET_BUILD));
 	process_expect(spy, " in lose_ring ");
 	process_send(spy, "continue");
 	process_expect(spy, "exited normally");
@@ -104,6 +125,7 @@ int main(void)
 		CASE(a_diff_of_one_recording_spans_its_snapshots),
 		CASES_FOR_BOTH_PROBES(budgets_cover_the_children_of_a_script),
 		CASE(what_was_not_measured_does_not_pass),
+		CASE(a_peak_just_before_an_exec_counts),
 		CASES_FOR_BOTH_PROBES(each_condition_stops_in_its_call),
 		CASES_FOR_BOTH_PROBES(the_printed_gdb_command_shows_the_caller_and_continues),
 		CASES_FOR_BOTH_PROBES(gdb_is_started_on_request),

@@ -140,7 +140,7 @@ static void record_random_run(guint32 seed, struct naive *history)
 		*history++ = naive;
 		json_auto_t *facts = json_pack("{so}", "heaps", draft_heap_facts(heap));
 		drafters_note_changes(heap, &drafter, 1);
-writer_write(writer, file, drafter_take(drafter, heap, facts));
+		writer_write(writer, file, drafter_take(drafter, heap, facts));
 	}
 	writer_free(writer);
 	drafter_free(drafter);

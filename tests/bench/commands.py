@@ -1,0 +1,71 @@
+"""How long the user waits: for each command, export and key."""
+import json
+import subprocess as sp
+import time
+from pathlib import Path
+
+from timing import HERE, MEMSPY, built, medians, redis, report, row, run, running, table, traced, wait_until, workloads
+
+FORMATS = ("text", "json", "pprof", "folded", "flamegraph", "html", "massif", "jeprof", "trace")
+TMUX = ("tmux", "-f", "/dev/null", "-u", "-S", "tmux.sock")
+
+
+def reports():
+    ours, peer = medians(traced(["true"]), ["heaptrack", "-o", "peer", "/bin/true"], runs=9)
+    print(f"\n`memspy run true` takes {ours.wall * 1000:.0f} ms, and heaptrack {peer.wall * 1000:.0f} ms.")
+    programs = {"ls": ["ls"], "python": workloads()["python"], "a million stacks": [built(HERE.parent / "fixtures/brancher.c"), 1000000]}
+    columns = []
+    for index, argv in enumerate(programs.values()):
+        run(*traced(argv))
+        run("heaptrack", "-o", f"peer{index}", *argv)
+        commands = {f"report --format {name}": [MEMSPY, "report", "--by=total", "--format", name, "run.memspy"] for name in FORMATS}
+        commands["diff"] = [MEMSPY, "diff", "run.memspy", "./run.memspy"]
+        commands["heaptrack_print"] = ["heaptrack_print", next(Path().glob(f"peer{index}.*z*"))]
+        columns.append(medians(*commands.values(), runs=1))
+    table("command", *programs)
+    for name, *costs in zip(commands, *columns):
+        row(name, *(f"{cost.wall * 1000:.0f} ms" for cost in costs))
+
+
+def readings():
+    table("1 GiB heap", "snapshot takes", "of that, reading", "its memory", "pause of a leak scan")
+    for allocator, options in (("glibc", ()), ("jemalloc", ("-ljemalloc",))):
+        for size in (128, 16000):
+            argv = [built(HERE / "workloads/hoard.c", *options), 2**30 // size, size]
+            with running(*argv, "wait", stdout=sp.PIPE) as target:
+                target.stdout.readline()
+                (cost,) = medians([MEMSPY, "snapshot", target.pid])
+                reading = json.loads(run(MEMSPY, "snapshot", "--format=json", target.pid).stdout)["rss"]["reading_ms"]
+            run(*traced(argv, "--leaks"))
+            row(f"{allocator}, blocks of {size} B", f"{cost.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{cost.mib:.0f} MiB",
+                f"{report()['leaks']['pause_ms']:.0f} ms")
+
+
+def until_shown(text, *command):
+    """Milliseconds from a tmux command until the screen has the text, tmux's own time included."""
+    began = time.monotonic()
+    run(*TMUX, *command)
+    wait_until(lambda: text in run(*TMUX, "capture-pane", "-p").stdout)
+    return f"{(time.monotonic() - began) * 1000:.0f} ms"
+
+
+def dashboard():
+    table("dashboard", "takes")
+    with running(*TMUX, "-D"), redis() as server:
+        wait_until(Path("tmux.sock").exists)
+        window = ("new-session", "-d", "-x", 80, "-y", 24)
+        row("first screen after attaching to redis", until_shown("live blocks", *window, MEMSPY, "attach", "-o", "run.memspy", server.pid))
+        clock = (~int(run(*TMUX, "display", "-p", "#{pane_pid}").stdout) << 3) | 2
+        time.sleep(2)
+        began = time.clock_gettime(clock)
+        time.sleep(5)
+        row("share of a core while redis is idle", f"{(time.clock_gettime(clock) - began) / 5:.1%}")
+        run(*TMUX, "send-keys", "q")
+        wait_until(lambda: run(*TMUX, "has-session", check=False).returncode)
+        run(*traced([built(HERE.parent / "fixtures/brancher.c"), 1000000, "keep"]))
+        row("`view` opens a million stacks", until_shown("TOP SITES", *window, MEMSPY, "view", "run.memspy"))
+        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("3", "GROWTH"), ("4", "COMMITTED")):
+            row(f"key `{key}` there, until \"{text}\"", until_shown(text, "send-keys", key))
+
+
+SECTIONS = (reports, readings, dashboard)

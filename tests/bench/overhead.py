@@ -1,0 +1,111 @@
+"""What being watched costs the target."""
+import re
+import signal
+import statistics
+import subprocess as sp
+import time
+
+from timing import HERE, MEMSPY, built, medians, puppet, redis, report, row, run, running, table, traced, workloads
+
+JEMALLOC = ["env", "LD_PRELOAD=libjemalloc.so.2"]
+PROFILING = "MALLOC_CONF=prof:true,lg_prof_sample:19"
+
+
+def exact(prefix=(), runs=3):
+    table("workload", "allocations", "native", "memspy adds", "heaptrack adds", "ratio", "CPU ratio", "memspy's memory", "heaptrack's")
+    ratios = []
+    for name, argv in workloads().items():
+        commands = (argv, traced(argv), ["heaptrack", "-o", "peer", *argv])
+        native, ours, peer = medians(*([*prefix, *command] for command in commands), runs=runs)
+        ratios.append((peer.wall - native.wall) / max(ours.wall - native.wall, 0.001))
+        facts = report()
+        row(name, f"{facts['totals']['calls'] / 1e6:.1f} M", f"{native.wall:.2f} s", f"{ours.wall - native.wall:.2f} s",
+            f"{peer.wall - native.wall:.2f} s", f"1/{ratios[-1]:.1f}", f"1/{(peer.cpu - native.cpu) / max(ours.cpu - native.cpu, 0.001):.1f}",
+            f"{facts['capture']['own_memory_bytes'] / 2**20:.0f} MiB", f"at most {peer.mib:.0f} MiB")
+    row("geometric mean", "", "", "", "", f"1/{statistics.geometric_mean(ratios):.1f}", "", "", "")
+
+
+def one_core():
+    exact(("taskset", "-c", "0"), runs=1)
+
+
+def sampled():
+    table("workload", "native", "--sample 512k adds", "jemalloc's profiler adds")
+    for name, argv in workloads().items():
+        native, ours, plain, peer = medians(argv, traced(argv, "--sample=512k"), [*JEMALLOC, *argv], [*JEMALLOC, PROFILING, *argv])
+        row(name, f"{native.wall:.2f} s", f"{(ours.wall - native.wall) * 1000:.0f} ms ({ours.wall / native.wall - 1:+.0%})",
+            f"{(peer.wall - plain.wall) * 1000:.0f} ms ({peer.wall / plain.wall - 1:+.0%})")
+
+
+def request_time(prefix, options):
+    """Microseconds of redis's own processor time for each request."""
+    count = 300000
+    with redis(*prefix) as server:
+        attach = (MEMSPY, "attach", "--batch", "-o", "run.memspy", *options, server.pid) if options else ("echo",)
+        with running(*attach, stderr=sp.PIPE) as spy:
+            spy.stderr.readline()
+            clock = (~server.pid << 3) | 2
+            began = time.clock_gettime(clock)
+            run("redis-benchmark", "-s", "redis.sock", "-n", count // 2, "-r", 100000, "-t", "set,get")
+            used = time.clock_gettime(clock) - began
+            spy.send_signal(signal.SIGINT)
+            spy.communicate()
+    return used / count * 1e6
+
+
+def service():
+    ways = {"alone": ((), ()), "memspy attach": ((), ["--probes=jump"]), "memspy attach --sample 512k": ((), ["--sample=512k"]),
+            "jemalloc's profiler": (("env", PROFILING), ())}
+    rounds = [[request_time(*way) for way in ways.values()] for _ in range(5)]
+    times = [sorted(column) for column in zip(*rounds)]
+    table("redis", "CPU for a request, median", "range", "added")
+    for name, column in zip(ways, times):
+        row(name, f"{column[2]:.2f} us", f"{column[0]:.2f}-{column[-1]:.2f}", f"{column[2] / times[0][2] - 1:+.1%}")
+
+
+def scale():
+    table("load", "time", "memspy's memory", "each")
+    brancher, churn = built(HERE.parent / "fixtures/brancher.c"), workloads()["churn"]
+    for count in (200000, 2000000):
+        (ours,) = medians(traced([brancher, count]), runs=1)
+        used = report()["capture"]["own_memory_bytes"]
+        row(f"{count:,} stacks, about twice as many nodes", f"{ours.wall:.1f} s", f"{used / 2**20:.0f} MiB", f"{used / count:.0f} B a stack")
+    for count in (5000000, 50000000):
+        (ours,) = medians(traced([built(HERE / "workloads/hoard.c"), count]), runs=1)
+        used = report()["capture"]["own_memory_bytes"]
+        row(f"{count:,} live blocks", f"{ours.wall:.1f} s", f"{used / 2**20:.0f} MiB", f"{used / count:.0f} B a block")
+    for count in (50000000, 500000000):
+        (ours,) = medians(traced([*churn, count]), runs=1)
+        capture = report()["capture"]
+        row(f"{capture['events']:,} events", f"{ours.wall:.1f} s", f"{capture['own_memory_bytes'] / 2**20:.0f} MiB",
+            f"{ours.wall / capture['events'] * 1e9:.0f} ns an event")
+
+
+def breakpoints():
+    count = 50000
+    many, none = medians(*(traced([*workloads()["churn"], n], "--probes=break") for n in (count, 0)))
+    print(f"\nBreak probes add {(many.wall - none.wall) / (2 * count) * 1e6:.0f} us to each allocation or free, at 25 frames.")
+
+
+def pauses():
+    table("target", "longest stop, median", "longest stop, worst")
+    for name, setup in (("100 idle threads", ["idle 99"]), ("100 threads, 8 allocating", ["idle 91", "busy 8 100"])):
+        with puppet(*setup) as target:
+            stops = []
+            for _ in range(20):
+                run(MEMSPY, "attach", "--duration", "20ms", "-o", "run.memspy", target.pid)
+                stops.append(report()["capture"]["longest_stop_ms"])
+        row(name, f"{statistics.median(stops):.1f} ms", f"{max(stops):.1f} ms")
+
+
+def accuracy():
+    table("workload", "calls", "from valgrind's", "bytes", "from valgrind's")
+    for name, argv in list(workloads().items())[1:4]:
+        run(*traced(argv))
+        totals = report()["totals"]
+        text = run("valgrind", "--undef-value-errors=no", *argv).stderr.replace(",", "")
+        calls, size = map(int, re.search(r"usage: (\d+) allocs \d+ frees (\d+) bytes", text).groups())
+        row(name, f"{totals['calls']:,}", f"{totals['calls'] / calls - 1:+.4%}", f"{totals['bytes']:,}", f"{totals['bytes'] / size - 1:+.4%}")
+
+
+SECTIONS = (exact, one_core, sampled, service, scale, breakpoints, pauses, accuracy)

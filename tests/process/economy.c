@@ -1,0 +1,95 @@
+/* Sampling, and the limit on memspy's own memory. */
+#include "support/support.h"
+
+static void assert_near(int64_t estimate, int64_t truth, int percent)
+{
+	assert_in_range(estimate, truth - truth / 100 * percent, truth + truth / 100 * percent);
+}
+
+static json_t *sample(int seed, const char *commands)
+{
+	struct process *spy = RUN_PUPPET("--sample=64k", text_of("--seed=%d", seed), puppet_path());
+	g_auto(GStrv) lines = g_strsplit(commands, ";", -1);
+	for (char **line = lines; *line; line++)
+		puppet_do(spy, "%s", *line);
+	assert_contains(FINISH(spy, 0)->err->str, "estimated");
+	return REPORT(RECORDING);
+}
+
+TEST(estimates_are_unbiased_at_every_size)
+{
+	enum { SEEDS = 8 };
+	static const int64_t loads[][2] = { { 1000000, 24 }, { 2000, 50000 }, { 20, 10000000 } };
+	for (size_t i = 0; i < G_N_ELEMENTS(loads); i++) {
+		int64_t count = loads[i][0], size = loads[i][1], bytes = 0, blocks = 0, live = 0;
+		for (int seed = 1; seed <= SEEDS; seed++) {
+			json_t *report =
+				sample(seed, text_of("leak %ld %ld;release %ld", count, size, count / 2));
+			assert_int_equal(number_at(report, "capture.sample_bytes"), 65536);
+			bytes += total_in(report, "leak_blocks", "bytes");
+			blocks += total_in(report, "leak_blocks", "calls");
+			live += total_in(report, "leak_blocks", "live_bytes");
+		}
+		assert_near(bytes, SEEDS * count * size, 7);
+		assert_near(blocks, SEEDS * count, 7);
+		assert_near(live, SEEDS * count * size / 2, 9);
+	}
+}
+
+TEST(a_reallocated_sample_is_freed)
+{
+	json_t *report = sample(1, "regrow 200000 1000");
+	assert_near(total_in(report, "regrow_block", "bytes"), 200000L * 1000, 7);
+	assert_int_equal(total_in(report, "regrow_block", "live_bytes"), 0);
+}
+
+TEST(operations_stay_exact_and_the_rest_is_not_guessed)
+{
+	json_t *report = sample(1, "churn 7 100000000;churn 100000 10");
+	int64_t releases = 0;
+	for (size_t i = 0; i < json_array_size(value_at(report, "extent_events")); i++)
+		releases += strcmp(string_at(report, text_of("extent_events.%zu.operation", i)), "dalloc") == 0;
+	assert_int_equal(releases, 7);
+	assert_true(number_at(report, "capture.events") < 200);
+	assert_null(value_at(report, "sites.0.pinned_bytes"));
+	assert_refusal(MEMSPY("report", "--by=pinned", RECORDING), 125, "sampl");
+}
+
+static void require_plain_build(void)
+{
+	require("! grep -q __asan_init \"$MEMSPY\"",
+		"a build without a sanitizer, whose own memory would count");
+}
+
+TEST(stacks_with_no_live_block_are_dropped_at_the_limit)
+{
+	require_plain_build();
+	FINISH(MEMSPY_RUN("--memory-limit=120M", build("fixtures/brancher.c", PUPPET_BUILD), "2000000"), 0);
+	json_t *report = REPORT("--top=1", RECORDING);
+	assert_true(number_at(report, "capture.reclaims") > 0);
+	assert_int_equal(number_at(report, "totals.calls"), 2000001);
+	assert_int_equal(total_in(report, "keep_one", "live_bytes"), 1234);
+}
+
+TEST(when_nothing_can_be_dropped_it_saves_and_detaches)
+{
+	require_plain_build();
+	struct process *spy = FINISH(
+		MEMSPY_RUN("--memory-limit=60M", build("fixtures/brancher.c", PUPPET_BUILD), "2000000", "keep"),
+		125);
+	assert_contains(spy->err->str, "memory limit");
+	assert_contains(spy->out->str, "survived");
+	assert_true(number_at(REPORT("--top=1", RECORDING), "totals.live_blocks") > 10000);
+}
+
+int main(void)
+{
+	const struct CMUnitTest cases[] = {
+		CASE(estimates_are_unbiased_at_every_size),
+		CASE(a_reallocated_sample_is_freed),
+		CASE(operations_stay_exact_and_the_rest_is_not_guessed),
+		CASE(stacks_with_no_live_block_are_dropped_at_the_limit),
+		CASE(when_nothing_can_be_dropped_it_saves_and_detaches),
+	};
+	return RUN_CASES(cases);
+}

@@ -1,0 +1,166 @@
+/* Each export, read back by the tool that it is for. */
+#include "support/support.h"
+
+#define HOSTILE_NAME "</script><b>x; y\"&"
+#define HOSTILE_BUILD                                                                                          \
+	"cc -O2 -pthread {src} -o plain && objcopy --redefine-sym 'leak_others=" HOSTILE_NAME "' plain {out}"
+
+static int64_t live_bytes;
+
+static void record(const char *file)
+{
+	FINISH(SHELL("printf 'leak 100 30000\\nleak-others 10 10000\\ndescend 5 1000\\nchurn 2 100000000\\n' | "
+		     "\"$MEMSPY\" run --batch -o %s '%s'",
+		     file, build("fixtures/puppet.c", HOSTILE_BUILD)),
+	       0);
+	live_bytes = number_at(REPORT(file), "totals.live_bytes");
+	assert_int_equal(live_bytes, 3102000);
+}
+
+/** Exports a new recording to the file "export", and returns what @reader prints. */
+static const char *read_back(const char *format, const char *reader)
+{
+	record(RECORDING);
+	FINISH(MEMSPY("report", "--format", format, "-o", "export", RECORDING), 0);
+	return FINISH(SHELL("%s", reader), 0)->out->str;
+}
+
+#define PPROF "HOME=$PWD PPROF_TMPDIR=$PWD go tool pprof -symbolize=none -unit=B "
+
+TEST(pprof_reads_and_merges)
+{
+	const char *top = read_back("pprof", PPROF "-top -nodefraction=0 export");
+	assert_contains(top, "of 3102000B total");
+	assert_contains(top, "Type: inuse_space");
+	assert_contains(top, HOSTILE_NAME);
+	assert_contains(FINISH(SHELL(PPROF "-top -sample_index=alloc_space export"), 0)->out->str,
+			"of 203102000B total");
+	record("other");
+	FINISH(MEMSPY("report", "--format=pprof", "-o", "second", "other"), 0);
+	assert_contains(FINISH(SHELL(PPROF "-top export second"), 0)->out->str, "of 6204000B total");
+	assert_contains(FINISH(SHELL(PPROF "-tags export second"), 0)->out->str, "host:");
+}
+
+TEST(flamegraph_pl_reads_folded_stacks)
+{
+	const char *picture = read_back("folded", "perl $(find /usr -name flamegraph.pl | head -1) export");
+	assert_contains(picture, "all (3,102,000 samples");
+	assert_contains(picture, "leak_blocks (3,000,000 samples");
+}
+
+TEST(jeprof_needs_no_binary)
+{
+	const char *text = read_back("jeprof", "jeprof --text --show_bytes export");
+	assert_contains(text, "Total: 3102000 B");
+	assert_contains(text, "leak_blocks");
+}
+
+TEST(ms_print_reads_massif)
+{
+	const char *text = read_back("massif", "ms_print export");
+	assert_contains(text, "100.00% (3,102,000B)");
+	assert_contains(text, "leak_blocks");
+}
+
+TEST(a_trace_has_counters_and_operations)
+{
+	const json_t *events = value_at(json_of(read_back("trace", "cat export")), "traceEvents");
+	int64_t last_live_bytes = 0, releases = 0;
+	for (size_t i = 0; i < json_array_size(events); i++) {
+		const json_t *event = json_array_get(events, i);
+		if (strcmp(string_at(event, "ph"), "C") == 0 && strcmp(string_at(event, "name"), "heap") == 0)
+			last_live_bytes = number_at(event, "args.live_bytes");
+		releases += strcmp(string_at(event, "name"), "dalloc") == 0;
+	}
+	assert_int_equal(last_live_bytes, live_bytes);
+	assert_int_equal(releases, 2);
+}
+
+/** The document once Chromium has run @script in it. It can reach no host. */
+static const char *in_browser(const char *file, const char *closing_tag, const char *script)
+{
+	g_autoptr(GString) page = g_string_new(file_text("export"));
+	g_string_insert(page, g_strrstr(page->str, closing_tag) - page->str,
+			text_of("<script>%s</script>", script));
+	file_write(file, page->str);
+	return FINISH(SHELL("HOME=$PWD chromium --headless --no-sandbox --disable-gpu "
+			    "--disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' "
+			    "--user-data-dir=profile --dump-dom \"file://$PWD/%s\"",
+			    file),
+		      0)
+		->out->str;
+}
+
+#define ZOOM_SCRIPT                                                                                            \
+	"const widthOf = name => [...document.querySelectorAll('title')].filter(t => "                         \
+	"t.textContent.startsWith(name))"                                                                      \
+	".map(t => t.parentNode).find(g => g.querySelector('rect'));"                                          \
+	"const box = widthOf('descend'), before = box.getBoundingClientRect().width;"                          \
+	"box.querySelector('rect').dispatchEvent(new MouseEvent('click', {bubbles: true}));"                   \
+	"document.documentElement.setAttribute('zoomed', widthOf('descend').getBoundingClientRect().width > "  \
+	"100 * before);"
+
+TEST(the_page_works_in_a_browser_and_names_stay_text)
+{
+	const char *page = read_back("html", "cat export");
+	assert_lacks(page, "src=\"http");
+	assert_lacks(page, "<b>x");
+	const char *document = in_browser("page.html", "</html>", ZOOM_SCRIPT);
+	assert_contains(document, "zoomed=\"true\"");
+	assert_contains(document, "&lt;/script&gt;&lt;b&gt;x");
+	assert_lacks(document, "<b>x");
+}
+
+TEST(the_flame_graph_zooms_in_a_browser)
+{
+	assert_contains(read_back("flamegraph", "cat export"), "leak_blocks");
+	const char *document = in_browser("picture.svg", "</svg>", ZOOM_SCRIPT);
+	assert_lacks(document, "parsererror");
+	assert_contains(document, "zoomed=\"true\"");
+}
+
+TEST(promtool_accepts_the_metrics)
+{
+	const char *promtool = text_of("%s/usr/bin/promtool", getenv("TEST_TOOLS"));
+	require(text_of("[ -x '%s' ]", promtool), "promtool, which tests/tools.sh unpacks");
+	struct process *puppet = puppet_start(build("fixtures/puppet.c", HOSTILE_BUILD));
+	struct process *spy = memspy_attach(puppet->pid, "--metrics=memspy.prom");
+	puppet_do(puppet, "leak-others 10 1000");
+	for (int depth = 0; depth < 40; depth++)
+		puppet_do(puppet, "descend %d 10", depth);
+	memspy_detach(spy);
+	FINISH(SHELL("'%s' check metrics <memspy.prom", promtool), 0);
+	assert_contains(file_text("memspy.prom"), "} 10800\n");
+	assert_contains(file_text("memspy.prom"), "part=\"free_pinned\"");
+	assert_true(count_lines(file_text("memspy.prom")) < 200);
+}
+
+TEST(exports_behave_in_pipes_and_on_terminals)
+{
+	record(RECORDING);
+	struct process *on_terminal =
+		FINISH(SHELL("script -qec '\"$MEMSPY\" report --format pprof " RECORDING "' /dev/null"), 125);
+	assert_contains(on_terminal->out->str, "terminal");
+	assert_string_equal(
+		FINISH(SHELL("\"$MEMSPY\" report --format html " RECORDING " | head -c 1"), 0)->err->str, "");
+	file_write("export", "older");
+	assert_refusal(SHELL("ulimit -f 1; exec \"$MEMSPY\" report --format html -o export " RECORDING), 125,
+		       "export");
+	assert_string_equal(file_text("export"), "older");
+}
+
+int main(void)
+{
+	const struct CMUnitTest cases[] = {
+		CASE(pprof_reads_and_merges),
+		CASE(flamegraph_pl_reads_folded_stacks),
+		CASE(jeprof_needs_no_binary),
+		CASE(ms_print_reads_massif),
+		CASE(a_trace_has_counters_and_operations),
+		CASE(the_page_works_in_a_browser_and_names_stay_text),
+		CASE(the_flame_graph_zooms_in_a_browser),
+		CASE(promtool_accepts_the_metrics),
+		CASE(exports_behave_in_pipes_and_on_terminals),
+	};
+	return RUN_CASES(cases);
+}
