@@ -3,7 +3,7 @@
 
 #include "report/export.h"
 
-enum { MAX_LINES = 2000, MAX_BRANCHES = 100, MAX_INDENT = 24, OPEN_SHARE = 5 };
+enum { MAX_LINES = 2000, MAX_BRANCHES = 100, MAX_INDENT = 24, OPEN_SHARE = 5, QUICK_NODES = 200000 };
 
 struct grower {
 	struct ui *ui;
@@ -70,6 +70,10 @@ static void add_callees(const struct grower *grower, uint32_t parent, int indent
 
 void tree_build(struct ui *ui, const GPtrArray *sites)
 {
+	if (ui->snap->nodes->len - ui->names.node_paths->len > QUICK_NODES) {
+		screen_draw(screen_rows() - 1, YELLOW "Building the tree...", 0, false);
+		screen_show(false);
+	}
 	g_autoptr(GArray) paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path));
 	int64_t total = export_weigh(ui->snap, sites, ui->ranking, &ui->names, paths);
 	struct grower grower = { .ui = ui, .total = (double)MAX(total, 1) };

@@ -107,9 +107,10 @@ static bool read_link(const struct survey_of_glibc *survey, remote_addr chunk, u
 		      uint64_t *link)
 {
 	uint64_t words[2];
-	bool fits = chunk % CHUNK_HEADER_BYTES == 0 &&
-		    survey->peeker.read(survey->peeker.data, chunk + WORD, words, sizeof words) &&
-		    (words[0] & ~(uint64_t)CHUNK_FLAGS) == size_bytes;
+	bool fits =
+		chunk % CHUNK_HEADER_BYTES == 0 &&
+		residency_read_cached(survey->reading->tally.residency, chunk + WORD, words, sizeof words) &&
+		(words[0] & ~(uint64_t)CHUNK_FLAGS) == size_bytes;
 	*link = fits ? words[1] : *link;
 	return fits;
 }

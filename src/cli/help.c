@@ -49,8 +49,8 @@ static void print_bash(FILE *out)
 {
 	static const char *const operands[] = {
 		[OPERAND_PROGRAM] = "-c -f",
-		[OPERAND_PROCESS] = "-W \"$(cd /proc && echo [0-9]*) $(cat /proc/[0-9]*/comm 2>/dev/null | "
-				    "grep -x '[A-Za-z0-9._+-]*')\"",
+		[OPERAND_PROCESS] = ("-W \"$(cd /proc && echo [0-9]*) $(cat /proc/[0-9]*/comm 2>/dev/null | "
+				     "grep -x '[A-Za-z0-9._+-]*')\""),
 		[OPERAND_FILE] = "-f",
 		[OPERAND_SHELL] = "-W \"bash zsh fish\"",
 	};

@@ -145,19 +145,22 @@ void scan_for_leaks(struct session *session, bool ending)
 	if (check_model(session, &failure))
 		threads = ending ? g_array_ref(session->ended_threads) : stop_threads(session, &failure);
 	struct census *census = NULL;
-	struct leak_verdict verdict = { 0 };
+	struct leak_scan *scan = NULL;
 	if (threads) {
-		struct leak_scan *scan = leak_scan_new(census = inspection_new_census(session));
+		scan = leak_scan_new(census = inspection_new_census(session));
 		census_take(census);
-		if (leak_scan_read(scan, session->heap, session->target, threads, &failure))
-			verdict = leak_scan_judge(
-				scan, session->heap,
-				session->workshop->options->suppressions->len ? is_suppressed : NULL, session);
-		leak_scan_free(scan);
+		leak_scan_read(scan, session->heap, session->target, threads, &failure);
 	}
 	int64_t pause_us = g_get_monotonic_time() - started_us;
 	if (!ending)
 		target_resume(session->target);
+	struct leak_verdict verdict = { 0 };
+	if (scan && !failure)
+		verdict = leak_scan_judge(scan, session->heap,
+					  session->workshop->options->suppressions->len ? is_suppressed : NULL,
+					  session);
+	if (scan)
+		leak_scan_free(scan);
 	session->leaks = failure ? json_pack("{so}", "failure", json_text(failure->message))
 				 : verdict_facts(session, &verdict, census, pause_us);
 	if (verdict.paths)

@@ -1,5 +1,7 @@
 #include "heap/graph.h"
 
+#include "heap/segment.h"
+
 #include <string.h>
 
 enum {
@@ -15,6 +17,13 @@ void graph_init(struct graph *graph)
 	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
 				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
 				 .index = g_new0(uint32_t *, REGIONS) };
+}
+
+void graph_make_room(GArray *array, size_t count)
+{
+	guint length = array->len;
+	g_array_set_size(g_array_set_size(array, length + (guint)count + 1), length);
+	prefer_huge_pages(array->data, (length + count) * g_array_get_element_size(array));
 }
 
 void graph_clear(struct graph *graph)
@@ -33,6 +42,7 @@ static void sort_nodes(GArray *array)
 	struct graph_node *nodes = (struct graph_node *)array->data, *from = nodes;
 	g_autofree struct graph_node *spare = g_new(struct graph_node, array->len + 1);
 	struct graph_node *to = spare;
+	prefer_huge_pages(spare, array->len * sizeof *spare);
 	uint64_t varying = 0;
 	for (guint i = 0; i < array->len; i++)
 		varying |= nodes[i].start ^ nodes[0].start;
@@ -178,6 +188,7 @@ static void add_edge(void *edges, remote_addr at, uint32_t node)
 bool graph_link(struct scanner *scanner)
 {
 	struct graph *graph = scanner->graph;
+	graph_make_room(graph->edges, graph_size(graph));
 	for (uint32_t id = 0, last_near = 0; id < graph_size(graph); id++) {
 		struct graph_node *node = graph_node(graph, id);
 		// One read serves all the blocks that are close behind.

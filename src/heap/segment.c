@@ -1,9 +1,18 @@
 #include "heap/segment.h"
 
+#include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { FIRST_BYTES = 16 << 10, HUGE_PAGE_BYTES = 2 << 20 };
+
+void prefer_huge_pages(void *start, size_t size_bytes)
+{
+	size_t before = (uintptr_t)start % (size_t)getpagesize();
+	if (size_bytes >= HUGE_PAGE_BYTES)
+		madvise((char *)start - before, size_bytes + before, MADV_HUGEPAGE);
+}
 
 void segment_grow(struct segment *segment, size_t size_bytes)
 {
@@ -18,8 +27,7 @@ void segment_grow(struct segment *segment, size_t size_bytes)
 					  -1, 0);
 	if (base == MAP_FAILED)
 		g_error("out of memory for a table of %zu bytes", new_bytes);
-	if (new_bytes >= HUGE_PAGE_BYTES)
-		madvise(base, new_bytes, MADV_HUGEPAGE);
+	prefer_huge_pages(base, new_bytes);
 	*segment = (struct segment){ base, new_bytes };
 }
 

@@ -172,8 +172,9 @@ static bool trips(struct recorder_shared *shared, const struct returning *call)
 	if (!call->tag.size_arg)
 		return false;
 	uint64_t size_bytes = size_of(call);
+	int64_t spent_bytes = (int64_t)arch_sampled_bytes(size_bytes);
 	return size_bytes >= shared->trip_bytes ||
-	       (!call->tag.inner && (shared->allowance_bytes -= (int64_t)arch_sampled_bytes(size_bytes)) <= 0);
+	       (!call->tag.inner && atomic_fetch_sub(&shared->allowance_bytes, spent_bytes) <= spent_bytes);
 }
 
 void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)

@@ -97,7 +97,7 @@ void report_leak_verdict(GString *out, const json_t *facts)
 	if (facts_number(leaks, "suppressed_blocks"))
 		g_string_append_printf(out, ", and %s suppressed",
 				       word_bytes(facts_number(leaks, "suppressed_bytes")).text);
-	g_string_append_printf(out, "; scanned at %s, in %.1f ms.\n",
+	g_string_append_printf(out, "; scanned at %s, pause %.1f ms.\n",
 			       word_duration(facts_number(leaks, "elapsed_ms")).text,
 			       json_number_value(facts_get(leaks, "pause_ms")));
 	if (json_is_true(facts_get(leaks, "may_miss_some")))

@@ -9,7 +9,7 @@
 enum { BLOCK_BYTES = 32 << 10, CACHED_BLOCKS = 1024 };
 
 struct cached_block {
-	remote_addr address;
+	remote_addr address, last_missed;
 	uint8_t *bytes; /* NULL until it is first used */
 	bool whole;
 };
@@ -220,6 +220,12 @@ bool residency_read_cached(struct residency *residency, remote_addr address, voi
 	if (!residency->cache)
 		residency->cache = g_new0(struct cached_block, CACHED_BLOCKS);
 	struct cached_block *block = &residency->cache[address / BLOCK_BYTES % CACHED_BLOCKS];
+	// Reads that are scattered over more than the cache holds would each fetch a block for nothing.
+	if (block->bytes && block->address != start && block->last_missed != start) {
+		block->last_missed = start;
+		return residency_read(residency, address, buffer, size_bytes);
+	}
+	block->last_missed = 0;
 	if (!block->bytes || block->address != start) {
 		block->bytes = block->bytes ? block->bytes : g_malloc(BLOCK_BYTES);
 		block->address = start;

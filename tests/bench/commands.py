@@ -64,7 +64,7 @@ def dashboard():
         wait_until(lambda: run(*TMUX, "has-session", check=False).returncode)
         run(*traced([built(HERE.parent / "fixtures/brancher.c"), 1000000, "keep"]))
         row("`view` opens a million stacks", until_shown("TOP SITES", *window, MEMSPY, "view", "run.memspy"))
-        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("3", "GROWTH"), ("4", "COMMITTED")):
+        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("4", "COMMITTED"), ("1", "TOP SITES")):
             row(f"key `{key}` there, until \"{text}\"", until_shown(text, "send-keys", key))
 
 

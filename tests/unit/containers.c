@@ -1,5 +1,7 @@
 /* The hand-written containers, against GLib's. */
+#include "heap/graph.h"
 #include "heap/live_table.h"
+#include "heap/range_set.h"
 #include "heap/stack_tree.h"
 #include "support/support.h"
 
@@ -76,11 +78,63 @@ TEST(the_stack_tree_has_one_node_for_each_path)
 	stack_tree_clear(&tree);
 }
 
+TEST(a_range_set_is_an_array_of_owners)
+{
+	enum { SPACE = 200 };
+	g_autoptr(GRand) random = g_rand_new_with_seed(1);
+	g_autoptr(GTree) set = range_set_new();
+	void *owners[SPACE] = { 0 };
+	for (size_t step = 1; step < 5000; step++) {
+		int start = g_rand_int_range(random, 0, SPACE),
+		    end = g_rand_int_range(random, start + 1, MIN(start + 40, SPACE + 1));
+		struct remote_range range = { (remote_addr)start, (remote_addr)end };
+		void *owner = g_rand_boolean(random) ? GSIZE_TO_POINTER(step) : NULL;
+		uint64_t had = 0;
+		for (int at = start; at < end; owners[at++] = owner)
+			had += owners[at] != NULL;
+		if (owner)
+			range_set_put(set, (struct owned_range){ range, owner, 0 });
+		else
+			assert_int_equal(range_set_remove(set, range), had);
+		for (remote_addr at = 0; at < SPACE; at++)
+			assert_ptr_equal(range_set_find(set, at) ? range_set_find(set, at)->owner : NULL,
+					 owners[at]);
+	}
+}
+
+TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
+{
+	enum { BLOCKS = 3000 };
+	static struct graph_node blocks[BLOCKS];
+	for (guint32 seed = 0; seed < 10; seed++) {
+		g_autoptr(GRand) random = g_rand_new_with_seed(seed);
+		struct graph graph;
+		graph_init(&graph);
+		for (remote_addr i = 0, at = 0x7f00ffff0000; i < BLOCKS; at += blocks[i++].size_bytes + 1) {
+			at += g_rand_int(random) >> g_rand_int_range(random, 8, 32);
+			blocks[i] = (struct graph_node){
+				at, 1 + (g_rand_int(random) >> g_rand_int_range(random, 10, 32)), 1, 0
+			};
+		}
+		for (size_t i = 0; i < BLOCKS; i++)
+			g_array_append_val(graph.nodes, blocks[i * 7 % BLOCKS]);
+		graph_arrange(&graph);
+		for (uint32_t i = 0; i < BLOCKS; i++) {
+			assert_int_equal(graph_find(&graph, blocks[i].start), i);
+			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes - 1), i);
+			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes), NO_NODE);
+		}
+		graph_clear(&graph);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(the_live_table_is_a_map_through_growing_and_splitting),
 		CASE(the_stack_tree_has_one_node_for_each_path),
+		CASE(a_range_set_is_an_array_of_owners),
+		CASE(the_graph_finds_each_block_by_its_edges_and_no_gap),
 	};
 	return RUN_CASES(cases);
 }

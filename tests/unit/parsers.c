@@ -1,3 +1,4 @@
+#include "allocators/pools.h"
 #include "cli/values.h"
 #include "modules/perf_map.h"
 #include "report/words.h"
@@ -206,10 +207,52 @@ TEST(escaped_text_has_nothing_that_a_terminal_acts_on)
 	}
 }
 
+TEST(sizes_read_as_people_type_them)
+{
+	static const char *const units[][3] = {
+		{ "", "B", " bytes" }, { "k", "KiB", " kb" }, { "m", "MiB", " MB\r\n" }, { "G", "gib", " GB " }
+	};
+	static const char *const mistakes[] = { "",       "k",    "-1",           "1e3", "1 2",
+						"1.2.3k", "1,5M", "99999999999G", "nan" };
+	g_autoptr(GRand) random = g_rand_new_with_seed(1);
+	uint64_t size_bytes = 0;
+	for (int i = 0; i < 1000; i++) {
+		int count = g_rand_int_range(random, 0, 100000), power = g_rand_int_range(random, 0, 4);
+		assert_true(parse_size(text_of(" %d%s", count, units[power][i % 3]), &size_bytes, NULL));
+		assert_int_equal(size_bytes, (uint64_t)count << 10 * power);
+	}
+	for (size_t i = 0; i < G_N_ELEMENTS(mistakes); i++)
+		if (parse_size(mistakes[i], &size_bytes, NULL))
+			fail_msg("'%s' gives %lu", mistakes[i], size_bytes);
+}
+
+TEST(a_damaged_pool_spec_is_read_or_explained)
+{
+	static const char whole[] = "alloc=ns::get(pool,count,size) realloc=lib.so+0x10(ptr,size) "
+				    "free=put(_,ptr) reset=clear() scope=thread",
+			  noise[] = "(),= +x";
+	g_autoptr(GRand) random = g_rand_new_with_seed(1);
+	int refusals = 0;
+	for (int i = 0; i < 5000; i++) {
+		g_autoptr(GPtrArray) pools = g_ptr_array_new_with_free_func(pool_free);
+		g_autoptr(GError) error = NULL;
+		g_autofree char *spec = g_strdup(whole);
+		for (int changes = i % 4; changes > 0; changes--)
+			spec[g_rand_int_range(random, 0, sizeof whole - 1)] =
+				noise[g_rand_int_range(random, 0, sizeof noise)];
+		bool is_read = pools_parse(pools, spec, &error);
+		assert_true(is_read ? pools->len == 1 && !error : i % 4 && error && *error->message);
+		refusals += !is_read;
+	}
+	assert_true(refusals > 1000);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(times_read_as_people_type_them),
+		CASE(sizes_read_as_people_type_them),
+		CASE(a_damaged_pool_spec_is_read_or_explained),
 		CASE(maps_are_read_back_as_written),
 		CASE(a_later_line_of_a_perf_map_wins),
 		CASE(filters_run_as_in_the_kernel),
