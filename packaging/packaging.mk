@@ -7,6 +7,7 @@ MAINTAINER ?= memspy developers <memspy@localhost>
 
 deb: STAGE = $(BUILD)/deb
 deb: $(BUILD)/memspy
+	@tests/packages.sh deb
 	rm -rf $(STAGE)
 	$(MAKE) install DESTDIR=$(STAGE)/root PREFIX=/usr ZSH_FOLDER=vendor-completions
 	strip $(STAGE)/root/usr/bin/memspy

@@ -5,6 +5,7 @@ set -eu
 # PACKAGE:COMMAND means that any COMMAND on the PATH will do.
 build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdw-dev libelf-dev libglib2.0-dev libiberty-dev
 	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
+deb="dpkg-dev:dpkg-shlibdeps"
 demo="sqlite3:sqlite3"
 bench="clang-format:clang-format heaptrack:heaptrack libjemalloc-dev lua5.4:lua5.4 nodejs:node perl:perl python3
 	redis-server:redis-server redis-tools:redis-cli rustc:rustc sqlite3:sqlite3 tmux:tmux valgrind:valgrind"

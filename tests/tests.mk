@@ -29,7 +29,7 @@ demo:
 	@tests/packages.sh demo
 	@$(SUBMAKE) -s all
 	$(BUILD)/memspy run -o $(BUILD)/demo.memspy sqlite3 :memory: '.read tests/bench/workloads/index.sql'
-	$(BUILD)/memspy report --by peak --top 2 $(BUILD)/demo.memspy
+	$(BUILD)/memspy report --by peak --top 1 $(BUILD)/demo.memspy | sed '/^ARENA/,$$d'
 
 bench:
 	@tests/packages.sh bench
@@ -89,7 +89,7 @@ TIDIED := $(filter-out %.h,$(FORMATTED))
 lint:
 	@tests/packages.sh lint
 	clang-format --dry-run --Werror $(FORMATTED)
-	mandoc -T lint -W warning man/*
+	mandoc -T lint -W style man/*
 	for script in src/report/web/*.js; do tsc --allowJs --checkJs --noEmit --strict --target es2020 $$script || exit; done
 	$(SUBMAKE) -s all BUILD=$(BUILD)/strict WERROR=-Werror
 	$(SUBMAKE) -s all BUILD=$(BUILD)/strict-clang WERROR=-Werror CC=clang

@@ -169,7 +169,8 @@ void console_lines(struct console *console, GString *text)
 	off_t end = lseek(console->spool, 0, SEEK_END), start = MAX(end - SHOWN_BYTES, 0);
 	ssize_t got = MAX(pread(console->spool, bytes, (size_t)(end - start), start), 0);
 	for (ssize_t i = 0; i < got; i++)
-		bytes[i] = bytes[i] ? bytes[i] : '\a';
+		if (!bytes[i])
+			bytes[i] = '\a';
 	bytes[got] = '\0';
 	g_autoptr(GString) line = g_string_new(NULL);
 	for (const char *at = start && strchr(bytes, '\n') ? strchr(bytes, '\n') + 1 : bytes;; at++) {

@@ -68,7 +68,7 @@ static void enter_mode(struct ui *ui, int mode)
 
 static void step_ranking(struct ui *ui, int step)
 {
-	int count = 0;
+	int count = 1;
 	while (rankings[count].key)
 		count++;
 	do

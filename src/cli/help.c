@@ -87,7 +87,8 @@ static void print_zsh(FILE *out)
 {
 	static const char *const operands[] = {
 		[OPERAND_PROGRAM] = "'(-)1:program:_command_names -e' '*::argument:_normal'",
-		[OPERAND_PROCESS] = "'1:process:_pids'",
+		[OPERAND_PROCESS] =
+			"'1:process:{compadd -- /proc/<->(:t) ${(f)\"$(cat /proc/<->/comm 2>/dev/null)\"}}'",
 		[OPERAND_FILE] = "'*:recording:_files'",
 		[OPERAND_SHELL] = "'1:shell:(bash zsh fish)'",
 	};

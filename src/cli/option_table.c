@@ -273,7 +273,7 @@ const struct option_row option_rows[] = {
 	{ "from", 0, DIFF, "N", set_from, 0, "snapshot of OLD (default its last, or with no NEW its first)" },
 	{ "to", 0, DIFF, "N", set_snapshot, 0, "snapshot of NEW (default the last)" },
 	{ "by", 0, REPORT | DIFF, "KEY", set_ranking, 0, "what to rank and weigh sites by (default live)" },
-	{ "top", 0, REPORT | DIFF, "N", set_top, 0, "this many sites (default 10 in text, else all)" },
+	{ "top", 0, REPORT | DIFF, "N", set_top, 0, "this many sites (default 10 in text, all in JSON)" },
 	{ "filter", 0, REPORT | DIFF, "TEXT", set_filter, 0,
 	  "only sites with TEXT in a function, file or module" },
 	{ "heap", 0, REPORT, "NAME", set_heap, 0, "only this heap (exports default to malloc)" },

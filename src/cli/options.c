@@ -31,9 +31,10 @@ static bool refuse_unknown(const struct options *options, const struct option *k
 	const char *command = options->command ? command_rows[options->command].name : NULL;
 	for (const struct option_row *row = option_rows; !optopt && row->name; row++)
 		if (strcmp(row->name, name) == 0)
-			return fail(error, ERROR_USAGE, "--%s is an option of %s%s", name,
-				    command_rows[__builtin_ctz(row->commands)].name,
-				    command ? ", not of this command" : ", and comes after that");
+			return command ? fail(error, ERROR_USAGE,
+					      "--%s is an option of %s, not of this command", name,
+					      command_rows[__builtin_ctz(row->commands)].name)
+				       : fail(error, ERROR_USAGE, "--%s comes after the command", name);
 	const char *near = nearest_choice(name, known, sizeof *known);
 	if (near && strlen(name) > 1)
 		return fail(error, ERROR_USAGE, "unknown option %s; did you mean --%s?", word, near);
@@ -135,6 +136,7 @@ static bool parse_command(const char *word, struct options *options, GError **er
 	const char *near = nearest_choice(word, command_rows, sizeof *command_rows);
 	if (g_ascii_isdigit(*word) || strchr(word, '/'))
 		near = g_ascii_isdigit(*word) ? "attach" : g_str_has_suffix(word, ".memspy") ? "view" : "run";
+	near = g_ascii_strcasecmp(word, "version") == 0 ? "--version" : near;
 	if (near)
 		return fail(error, ERROR_USAGE, "unknown command '%s'; did you mean 'memspy %s'?", word, near);
 	return fail(error, ERROR_USAGE, "unknown command '%s'; see 'memspy --help'", word);

@@ -8,7 +8,7 @@
 
 /** Samples start this close together and thin out with time, to MAX_SAMPLE_MS apart. */
 enum { MIN_SAMPLE_MS = 20, MAX_SAMPLE_MS = 1000, SAMPLE_THINNING = 50 };
-enum { SCREEN_PERIOD_MS = 500, CENSUS_PATIENCE_MS = 1000, METRIC_SITES = 20 };
+enum { SCREEN_PERIOD_MS = 500, CENSUS_PATIENCE_MS = 1000, METRIC_SITES = 2000 };
 
 static uint64_t cpu_ms_of(pid_t pid)
 {
@@ -165,7 +165,7 @@ void outlets_open_screen(struct session *session, payload_taker *take, void *dat
 static bool open_metrics(const char *path, struct output *output, GError **error)
 {
 	// node_exporter runs as a user of its own.
-	return output_open(output, path, (char *const[]){ NULL }, OUTPUT_PUBLIC, error);
+	return output_open(output, path, OUTPUT_PUBLIC, error);
 }
 
 static void write_metrics(void *path, GString *payload)
@@ -190,7 +190,9 @@ bool outlets_check_metrics(const struct options *options, GError **error)
 	struct output output;
 	if (!options->metrics)
 		return true;
-	if (g_strcmp0(options->metrics, options->output) == 0 || strcmp(options->metrics, "-") == 0)
+	g_autofree char *metrics = g_canonicalize_filename(options->metrics, NULL),
+			*recording = options->output ? g_canonicalize_filename(options->output, NULL) : NULL;
+	if (g_strcmp0(metrics, recording) == 0 || strcmp(options->metrics, "-") == 0)
 		return fail(error, ERROR_USAGE, "--metrics needs a file of its own");
 	if (!open_metrics(options->metrics, &output, error))
 		return false;

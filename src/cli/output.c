@@ -1,5 +1,7 @@
 #include "cli/output.h"
 
+#include "snapshot/recording.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -12,19 +14,16 @@ static void free_paths(struct output *output)
 	g_clear_pointer(&output->draft_path, g_free);
 }
 
-bool output_open(struct output *output, const char *path, char *const *inputs, mode_t mode, GError **error)
+bool output_open(struct output *output, const char *path, mode_t mode, GError **error)
 {
 	*output = (struct output){ .name = "standard output", .stream = stdout };
 	if (!path || strcmp(path, "-") == 0)
 		return true;
 	output->name = path;
-	struct stat status, input_status;
+	struct stat status;
 	bool exists = stat(path, &status) == 0;
-	for (; exists && *inputs; inputs++)
-		if (stat(*inputs, &input_status) == 0 && status.st_dev == input_status.st_dev &&
-		    status.st_ino == input_status.st_ino)
-			return fail(error, ERROR_USAGE, "%s is the recording itself, and is left as it is",
-				    path);
+	if (exists && S_ISREG(status.st_mode) && recording_is_at(path))
+		return fail(error, ERROR_USAGE, "%s is a recording, and is left as it is", path);
 	if (exists && (!S_ISREG(status.st_mode) || g_str_has_prefix(path, "/dev/fd/") ||
 		       g_str_has_prefix(path, "/dev/std"))) {
 		output->stream = fopen(path, "ae");

@@ -10,19 +10,27 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 
 enum { BUFFER_BYTES = 1 << 16 };
+
+static char draft_path[PATH_MAX];
+
+static void remove_draft(int number)
+{
+	unlink(draft_path);
+	signal(number, SIG_DFL);
+	raise(number);
+}
 
 static bool open_output(const struct options *options, struct output *output, GError **error)
 {
 	static char buffer[BUFFER_BYTES];
-	static char *const none[] = { NULL };
+
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
 	// A report tells as much as its recording does, so a new one is as private.
-	if (!output_open(output, options->output,
-			 options->command == COMMAND_SNAPSHOT ? none : options->operands, OUTPUT_PRIVATE,
-			 error))
+	if (!output_open(output, options->output, OUTPUT_PRIVATE, error))
 		return false;
 	if (options->format->is_binary && isatty(fileno(output->stream))) {
 		output_discard(output);
@@ -30,6 +38,11 @@ static bool open_output(const struct options *options, struct output *output, GE
 			    "%s is binary, so it is not written to a terminal; give -o FILE",
 			    options->format->name);
 	}
+	static const int endings[] = { SIGINT, SIGTERM, SIGHUP };
+	g_strlcpy(draft_path, output->draft_path ? output->draft_path : "", sizeof draft_path);
+	for (size_t i = 0; i < G_N_ELEMENTS(endings); i++)
+		if (signal(endings[i], remove_draft) == SIG_IGN)
+			signal(endings[i], SIG_IGN);
 	setvbuf(output->stream, buffer, _IOFBF, sizeof buffer);
 	errno = 0;
 	return true;
@@ -46,10 +59,18 @@ bool print_snapshot(const struct options *options, const struct snapshot *snap, 
 		return fail(error, ERROR_FAILED,
 			    "the heap was not measured, so there is nothing to write as %s",
 			    options->format->name);
+	const struct report_format *format = options->format;
+	struct report_options chosen = options->report;
+	if (format->keys && !strstr(format->keys, chosen.ranking->key))
+		return fail(error, ERROR_USAGE, "%s cannot be weighed by %s, only by: %s", format->name,
+			    chosen.ranking->key, format->keys);
 	if (!open_output(options, &output, error))
 		return false;
-	(snap->older ? options->format->write_diff : options->format->write)(output.stream, snap,
-									     &options->report);
+	chosen.top = chosen.top ? chosen.top : format->whole_stacks;
+	if (!options->report.top && chosen.top && snap->sites->len > chosen.top)
+		say("sites beyond the top %s are summed, without their callers; --top keeps more",
+		    word_count(chosen.top).text);
+	(snap->older ? format->write_diff : format->write)(output.stream, snap, &chosen);
 	return output_close(&output, error);
 }
 

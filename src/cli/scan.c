@@ -161,8 +161,9 @@ void scan_for_leaks(struct session *session, bool ending)
 					  session);
 	if (scan)
 		leak_scan_free(scan);
-	session->leaks = failure ? json_pack("{so}", "failure", json_text(failure->message))
-				 : verdict_facts(session, &verdict, census, pause_us);
+	session->leaks = verdict.paths
+				 ? verdict_facts(session, &verdict, census, pause_us)
+				 : json_pack("{so}", "failure", json_text(failure ? failure->message : NULL));
 	if (verdict.paths)
 		g_array_unref(verdict.paths);
 	// A running process must not wait for this.

@@ -254,7 +254,7 @@ uint64_t census_block_bytes(const struct census *self, uint64_t size_bytes)
 
 /** # live, + pinned by what is live, o free and resident, m metadata, - in use and untouched, . purged, _
  * reserved. */
-static char cell_of(const uint64_t *rows, const uint64_t *states, uint64_t cell_bytes)
+static int cell_of(const uint64_t *rows, const uint64_t *states, uint64_t cell_bytes)
 {
 	uint64_t held = rows[ROW_LIVE] + rows[ROW_PINNED],
 		 resident = held + rows[ROW_RETURNABLE] + rows[ROW_METADATA];
@@ -287,7 +287,7 @@ static char *draw_pages(struct tally *tally, const struct arena *arena)
 			filled += part;
 			if (filled < cell_bytes && (i + 1 < arena->extents->len || at < extents[i].range.end))
 				continue;
-			g_string_append_c(map, cell_of(rows, states, filled));
+			g_string_append_c(map, (char)cell_of(rows, states, filled));
 			memset(rows, 0, sizeof rows);
 			memset(states, 0, sizeof states);
 			filled = 0;

@@ -345,7 +345,7 @@ static bool step(struct unwinder *unwinder, const struct known_pc *known, struct
 		moved = step_signal(unwinder, regs);
 	else if (known->rule.shape == FRAME_PLAIN)
 		moved = step_plain(unwinder, &known->rule, regs) && regs[ARCH_DWARF_SP] > sp;
-	else if (known->rule.shape != FRAME_UNKNOWN)
+	else if (known->module && known->rule.shape != FRAME_UNKNOWN)
 		moved = cfi_step(known->module->image, address - known->module->bias, read_word, unwinder, regs,
 				 &walk->exact);
 	walk->past_signal |= walk->exact;

@@ -3,7 +3,7 @@
 
 static int64_t draw_interval(struct recorder_sampling *sampling)
 {
-	uint64_t mixed = sampling->random += ARCH_MULTIPLIER;
+	uint64_t mixed = atomic_fetch_add(&sampling->random, ARCH_MULTIPLIER);
 	mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9;
 	mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111eb;
 	return (int64_t)sampling->intervals[(mixed >> 32) % SAMPLE_INTERVALS];

@@ -8,10 +8,8 @@ GPtrArray *export_sites(const struct snapshot *snap, const struct report_options
 {
 	struct report_options chosen = *options;
 	chosen.heap = chosen.heap ? chosen.heap : snap->heap_names[HEAP_MALLOC];
-	GPtrArray *sites = report_select(snap, &chosen);
-	if (options->top && options->top < sites->len)
-		g_ptr_array_set_size(sites, (int)options->top);
-	return sites;
+	chosen.top = 0;
+	return report_select(snap, &chosen);
 }
 
 GArray *export_rows(const struct snapshot *snap, const struct report_options *options)
@@ -24,7 +22,7 @@ GArray *export_rows(const struct snapshot *snap, const struct report_options *op
 		uint32_t
 			own = 0,
 			*place =
-				i < MAX(MAX_EXPORTED_STACKS, options->top)
+				i < options->top
 					? &own
 					: &sums[SNAPSHOT_ROW(snap, nodes, snapshot_node, site->node)->location];
 		if (!*place)

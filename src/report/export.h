@@ -7,8 +7,7 @@
 /** The chosen sites of that heap, by rank. */
 GPtrArray *export_sites(const struct snapshot *snapshot, const struct report_options *options);
 
-/** Past this many sites, the smaller ones are summed by their innermost location, so that readers can cope. */
-enum { MAX_EXPORTED_STACKS = 20000 };
+/** Past the top sites, the smaller ones are summed by their innermost location, so that readers can cope. */
 #define SMALLER_SITES "[smaller sites]"
 
 struct export_row {

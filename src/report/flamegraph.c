@@ -88,6 +88,24 @@ static void put_cell(FILE *out, const struct flame *flame, const struct cell *ce
 	fputs(room >= 3 && length > room ? "&#8230;</text></g>\n" : "</text></g>\n", out);
 }
 
+static void put_title(FILE *out, const struct snapshot *snap, const struct report_options *options,
+		      int64_t total)
+{
+	const struct ranking *ranking = options->ranking;
+	bool adds_up =
+		!ranking->is_growth && ranking->counter != SITE_PEAK_BYTES && ranking->counter != SITE_LARGEST;
+	g_autofree char *title = g_strdup_printf(
+		"%s: %s%s%s%s%s%s, %s %s", facts_text(snap->facts, "process.name"), ranking->description,
+		options->heap ? " of " : "", options->heap ? options->heap : "",
+		options->filter ? " matching " : "", options->filter ? options->filter : "",
+		facts_number(snap->facts, "capture.sample_bytes") ? " (estimated from samples)" : "",
+		(ranking->is_count ? word_count : word_bytes)((uint64_t)total).text,
+		adds_up              ? "in all"
+		: ranking->is_growth ? "in the sites that grew"
+				     : "summed over the sites");
+	put_markup(out, title);
+}
+
 void flame_write(FILE *out, const struct snapshot *snap, const struct report_options *options,
 		 bool stands_alone)
 {
@@ -98,22 +116,26 @@ void flame_write(FILE *out, const struct snapshot *snap, const struct report_opt
 	export_paths(snap, options, &flame.tree, paths);
 	g_autofree int64_t *weights = flame.weights = export_sum_paths(&flame.tree, paths);
 	lay_out(&flame);
+	unsigned height = HEADING_HEIGHT + (flame.depth + 1) * ROW_HEIGHT + 4;
+	guint weighty = 0;
+	for (uint32_t path = 0; path < flame.tree.paths.count; path++)
+		weighty += weights[path] > 0;
+	fprintf(out, "<svg xmlns=\"http://www.w3.org/2000/svg\" id=\"flame\" viewBox=\"0 0 %d %u\"%s", WIDTH,
+		height, weighty > cells->len ? " data-partial=\"true\"" : "");
+	// A browser would shrink a deep graph to the height of its window.
+	if (stands_alone)
+		fprintf(out, " width=\"%d\" height=\"%u\"", WIDTH, height);
+	fputs(" font-family=\"monospace\" font-size=\"11.5\">\n"
+	      "<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/><text x=\"4\" y=\"18\" font-size=\"15\">",
+	      out);
+	put_title(out, snap, options, weights[0]);
 	fprintf(out,
-		"<svg xmlns=\"http://www.w3.org/2000/svg\" id=\"flame\" viewBox=\"0 0 %d %u\" "
-		"font-family=\"monospace\" font-size=\"11.5\">\n"
-		"<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/><text x=\"4\" y=\"18\" "
-		"font-size=\"15\">",
-		WIDTH, HEADING_HEIGHT + (flame.depth + 1) * ROW_HEIGHT + 4);
-	put_markup(out, facts_text(snap->facts, "process.name"));
-	fprintf(out,
-		": %s%s, %s in all</text>\n<text id=\"flame-status\" x=\"4\" y=\"39\" fill=\"#555\">Click a "
-		"frame to zoom in, and \"all\" to zoom out.</text>\n"
-		"<foreignObject x=\"%d\" y=\"4\" width=\"260\" height=\"34\"><input "
-		"xmlns=\"http://www.w3.org/1999/xhtml\" id=\"flame-search\" "
+		"</text>\n<text id=\"flame-status\" x=\"4\" y=\"39\" fill=\"#555\">"
+		"Click a frame to zoom in, and \"all\" to zoom out.</text>\n"
+		"<foreignObject x=\"%d\" y=\"4\" width=\"260\" height=\"34\">"
+		"<input xmlns=\"http://www.w3.org/1999/xhtml\" id=\"flame-search\" "
 		"type=\"search\" placeholder=\"Search functions\" style=\"width:250px\"/></foreignObject>\n",
-		options->ranking->description,
-		facts_number(snap->facts, "capture.sample_bytes") ? " (estimated from samples)" : "",
-		(options->ranking->is_count ? word_count : word_bytes)((uint64_t)weights[0]).text, WIDTH - 264);
+		WIDTH - 264);
 	for (guint i = 0; i < cells->len && !ferror(out); i++)
 		put_cell(out, &flame, &g_array_index(cells, struct cell, i), options->ranking);
 	if (stands_alone)

@@ -40,7 +40,8 @@ static void put_ledger(FILE *out, const json_t *facts, GString *text)
 	uint64_t total = facts_number(facts, "rss.total_bytes");
 	if (!facts_get(facts, "rss.parts"))
 		return;
-	fprintf(out, "<h2>RSS: %s%s</h2>\n<table id=\"ledger\">\n", word_bytes(total).text,
+	fprintf(out, "<h2>RSS: %s%s%s</h2>\n<table id=\"ledger\">\n", word_bytes(total).text,
+		facts_number(facts, "rss.parts.memspy") ? " with memspy's own" : "",
 		json_is_true(facts_get(facts, "rss.approximate")) ? ", approximate" : "");
 	for (size_t row = 0; row < LEDGER_ROWS; row++) {
 		const json_t *part = facts_get(facts_get(facts, "rss.parts"), ledger_row_names[row]);
@@ -161,7 +162,7 @@ static void put_arenas(FILE *out, const json_t *facts, GString *text)
 {
 	const json_t *arenas = facts_get(facts, "arenas");
 	if (json_array_size(arenas))
-		fprintf(out, "<h2>Arenas</h2>\n<p>Pages: <code>%s</code></p>\n", page_map_legend);
+		fprintf(out, "<h2>Arenas</h2>\n<pre>Pages: %s</pre>\n", page_map_legend);
 	for (size_t i = 0; i < MIN(json_array_size(arenas), MAX_ARENAS); i++) {
 		const json_t *arena = json_array_get(arenas, i);
 		report_arena_line(g_string_append_c(g_string_append(text, arena_heading), '\n'), arena);

@@ -101,6 +101,12 @@ static void append_stack(GString *line, const GArray *stack, const struct frame_
 	g_string_truncate(line, (size_t)(at - line->str) - (stack->len > 0));
 }
 
+static inline char *prepend(char *at, const char *text)
+{
+	size_t length = strlen(text);
+	return (char *)mempcpy(at - length, text, length) - length;
+}
+
 /** printf() would take most of the time of a large report. */
 static void append_field(GString *line, const char *key, uint64_t value, bool measured)
 {
@@ -113,12 +119,9 @@ static void append_field(GString *line, const char *key, uint64_t value, bool me
 		at[-1] = '-';
 		at -= (int64_t)value < 0;
 	} else {
-		memcpy(at -= 4, "null", 4);
+		at = prepend(at, "null");
 	}
-	size_t length = strlen(key);
-	memcpy(at -= 3, "\": ", 3);
-	memcpy(at -= length, key, length);
-	memcpy(at -= 3, ", \"", 3);
+	at = prepend(prepend(prepend(at, "\": "), key), ", \"");
 	g_string_append_len(line, at, end - at);
 }
 

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <time.h>
 
-enum { SITE_WIDTH = 100 };
+enum { SITE_WIDTH = 100, SITE_SERIES = 20 };
 
 struct metrics {
 	FILE *out;
@@ -106,11 +106,23 @@ static void put_sites(struct metrics *metrics, const struct snapshot *snap)
 				    json_count((uint64_t)json_integer_value(json_object_get(sums, name->str)) +
 					       site->counters[SITE_LIVE_BYTES]));
 	}
-	begin(metrics, "site_live_bytes", "Of the largest sites of the malloc heap.");
-	const char *name = NULL;
-	json_t *sum = NULL;
-	json_object_foreach (sums, name, sum)
-		put_fact(metrics, "", "site", name, sum);
+	begin(metrics, "site_live_bytes",
+	      "Of the malloc heap. Stacks too small to have been named count as [other].");
+	uint64_t rest_bytes = facts_number(snap->facts, "heaps.malloc.live_bytes");
+	for (size_t shown = 0; shown < SITE_SERIES && json_object_size(sums); shown++) {
+		const char *name = NULL, *largest = json_object_iter_key(json_object_iter(sums));
+		json_t *sum = NULL;
+		json_object_foreach (sums, name, sum)
+			largest = json_integer_value(sum) > json_integer_value(json_object_get(sums, largest))
+					  ? name
+					  : largest;
+		uint64_t size_bytes = (uint64_t)json_integer_value(json_object_get(sums, largest));
+		put(metrics, "", "site", largest, size_bytes);
+		rest_bytes -= MIN(rest_bytes, size_bytes);
+		json_object_del(sums, largest);
+	}
+	if (facts_get(snap->facts, "heaps.malloc.live_bytes"))
+		put(metrics, "", "site", "[other]", rest_bytes);
 }
 
 void report_metrics(FILE *out, const struct snapshot *snap)

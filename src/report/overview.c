@@ -75,7 +75,7 @@ static void append_rss(GString *out, const json_t *facts)
 				       word_bytes(facts_number(facts, "rss.first_bytes")).text);
 	g_string_append_printf(out, ", peak %s", word_bytes(facts_number(facts, "rss.peak_bytes")).text);
 	if (facts_number(facts, "rss.memspy_bytes"))
-		g_string_append_printf(out, "; memspy's buffers add %s",
+		g_string_append_printf(out, "; memspy's buffers added %s",
 				       word_bytes(facts_number(facts, "rss.memspy_bytes")).text);
 	g_string_append(out, ".\n");
 }

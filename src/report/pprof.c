@@ -4,7 +4,6 @@
 #include "profile.pb-c.h"
 #include "report/words.h"
 
-#include <inttypes.h>
 #define ZLIB_CONST
 #include <zlib.h>
 
@@ -125,15 +124,21 @@ static void list_locations(struct pprof *pprof, const struct export_row *row, GA
 		g_array_append_vals(ids, &(uint64_t){ snap->locations->len }, 1);
 }
 
+/** Whether the ranking needs a sample type of its own, after a heap profile's usual four. */
+static bool has_own_type(const struct ranking *ranking)
+{
+	return ranking != rankings && ranking->counter != SITE_CALLS && ranking->counter != SITE_BYTES;
+}
+
 static void put_samples(struct pprof *pprof, const struct report_options *options)
 {
 	const json_t *facts = pprof->snap->facts;
 	g_autoptr(GArray) rows = export_rows(pprof->snap, options),
 			  ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
-	g_autofree char *pid = g_strdup_printf("%" PRIu64, facts_number(facts, "process.pid"));
+
 	const char *const texts[][2] = { { "host", facts_text(facts, "process.host") },
 					 { "process", facts_text(facts, "process.name") },
-					 { "pid", pid },
+					 { "pid", NULL },
 					 { "bytes", NULL } };
 	Pprof__Label labels[G_N_ELEMENTS(texts)], *pointers[G_N_ELEMENTS(texts)],
 		*size = &labels[G_N_ELEMENTS(texts) - 1];
@@ -144,17 +149,19 @@ static void put_samples(struct pprof *pprof, const struct report_options *option
 		pointers[i] = &labels[i];
 	}
 	size->num_unit = size->key;
+	size[-1].num = (int64_t)facts_number(facts, "process.pid");
 	for (guint i = 0; i < rows->len && !ferror(pprof->out); i++) {
 		const struct export_row *row = &g_array_index(rows, struct export_row, i);
 		const uint64_t *counters = row->counters;
 		int64_t values[] = { (int64_t)counters[SITE_CALLS], (int64_t)counters[SITE_BYTES],
-				     (int64_t)counters[SITE_LIVE_BLOCKS], (int64_t)counters[SITE_LIVE_BYTES] };
+				     (int64_t)counters[SITE_LIVE_BLOCKS], (int64_t)counters[SITE_LIVE_BYTES],
+				     row->weight };
 		size->num = (int64_t)(counters[SITE_BYTES] / MAX(counters[SITE_CALLS], 1));
 		list_locations(pprof, row, ids);
 		Pprof__Sample sample = { PROTOBUF_C_MESSAGE_INIT(&pprof__sample__descriptor),
 					 ids->len,
 					 (uint64_t *)ids->data,
-					 G_N_ELEMENTS(values),
+					 G_N_ELEMENTS(values) - !has_own_type(options->ranking),
 					 values,
 					 G_N_ELEMENTS(pointers),
 					 pointers };
@@ -164,9 +171,14 @@ static void put_samples(struct pprof *pprof, const struct report_options *option
 
 static void put_heading(struct pprof *pprof, const struct report_options *options)
 {
-	static const char *const names[][2] = {
-		{ "alloc_objects", "count" }, { "alloc_space", "bytes" }, { "inuse_objects", "count" },
-		{ "inuse_space", "bytes" },   { "space", "bytes" },
+	const struct ranking *ranking = options->ranking;
+	const char *const names[][2] = {
+		{ "alloc_objects", "count" },
+		{ "alloc_space", "bytes" },
+		{ "inuse_objects", "count" },
+		{ "inuse_space", "bytes" },
+		{ ranking->key, ranking->is_count ? "count" : "bytes" },
+		{ "space", "bytes" },
 	};
 	const json_t *facts = pprof->snap->facts;
 	Pprof__ValueType types[G_N_ELEMENTS(names)], *pointers[G_N_ELEMENTS(names)];
@@ -181,7 +193,7 @@ static void put_heading(struct pprof *pprof, const struct report_options *option
 	g_autoptr(GDateTime) time =
 		g_date_time_new_from_iso8601(facts_text(facts, "time") ? facts_text(facts, "time") : "", NULL);
 	put(pprof, &(Pprof__Profile){
-			   .n_sample_type = G_N_ELEMENTS(names) - 1,
+			   .n_sample_type = G_N_ELEMENTS(names) - 1 - !has_own_type(ranking),
 			   .sample_type = pointers,
 			   .period_type = &types[G_N_ELEMENTS(names) - 1],
 			   .period = (int64_t)MAX(sample_bytes, 1),
@@ -190,7 +202,7 @@ static void put_heading(struct pprof *pprof, const struct report_options *option
 			   .comment = &comment,
 			   .default_sample_type = types[counter == SITE_CALLS   ? 0
 							: counter == SITE_BYTES ? 1
-										: 3]
+										: 3 + has_own_type(ranking)]
 							  .type });
 }
 

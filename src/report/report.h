@@ -39,6 +39,8 @@ struct report_format {
 	report_writer *write_diff; /* these two may be NULL */
 	/** @list is an array of the facts of each snapshot. */
 	void (*write_list)(FILE *out, const json_t *list);
+	size_t whole_stacks; /* its default for --top, if it sums up the rest */
+	const char *keys;    /* the rankings that it can weigh by; NULL for all */
 	bool needs_sites, is_binary;
 };
 

@@ -38,3 +38,6 @@ struct snapshot *recording_read(const char *path, long index, snapshot_visitor *
 /** The same for a recording in memory. */
 struct snapshot *recording_parse(const uint8_t *bytes, size_t size_bytes, long index, snapshot_visitor *visit,
 				 void *data, GError **error);
+
+/** Whether the file at @path starts as a recording of any version does. */
+bool recording_is_at(const char *path);

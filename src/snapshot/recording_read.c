@@ -140,3 +140,11 @@ struct snapshot *recording_read(const char *path, long index, snapshot_visitor *
 		g_prefix_error(error, "cannot read %s: ", path);
 	return result;
 }
+
+bool recording_is_at(const char *path)
+{
+	uint8_t start[offsetof(struct recording_header, version)];
+	g_auto(descriptor) fd = open(path, O_RDONLY | O_CLOEXEC);
+	return fd >= 0 && read(fd, start, sizeof start) == sizeof start &&
+	       memcmp(start, &current_header, sizeof start) == 0;
+}

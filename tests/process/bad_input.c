@@ -214,7 +214,7 @@ TEST(a_damaged_recording_is_explained)
 	for (size_t i = 0; i < G_N_ELEMENTS(causes); i++)
 		assert_refusal(MEMSPY("report", "-o", "report.txt", causes[i][0]), 125, causes[i][1]);
 	assert_refusal(MEMSPY("report", "--snapshot", "2", RECORDING), 125, "the last is 1");
-	assert_refusal(MEMSPY("report", "-o", RECORDING, RECORDING), 125, "the recording itself");
+	assert_refusal(MEMSPY("report", "-o", RECORDING, RECORDING), 125, "is a recording");
 	assert_string_equal(file_text("report.txt"), "older");
 
 	assert_int_equal(number_at(REPORT("--snapshot", "0", "late"), "totals.live_bytes"), 10);

@@ -41,6 +41,38 @@ TEST(pprof_reads_and_merges)
 	assert_contains(FINISH(SHELL(PPROF "-tags export second"), 0)->out->str, "host:");
 }
 
+TEST(a_choice_of_weight_or_of_top_sites_changes_no_total_unseen)
+{
+	record(RECORDING);
+	FINISH(MEMSPY("report", "--format=pprof", "--by=largest", "--top=1", "-o", "export", RECORDING), 0);
+	assert_contains(FINISH(SHELL(PPROF "-top export"), 0)->out->str, "of 100041000B total");
+	assert_contains(FINISH(SHELL(PPROF "-top -sample_index=inuse_space -tagfocus pid=%ld export",
+				     number_at(REPORT(RECORDING), "process.pid")),
+			       0)
+				->out->str,
+			"100% of 3102000B total");
+	assert_refusal(MEMSPY("report", "--format=jeprof", "--by=peak", RECORDING), 125, "cannot be weighed");
+	assert_refusal(MEMSPY("report", "--format=massif", "--by=calls", RECORDING), 125, "cannot be weighed");
+	const char *picture =
+		FINISH(MEMSPY("report", "--format=flamegraph", "--top=1", "--filter=leak_blocks", RECORDING), 0)
+			->out->str;
+	assert_contains(picture, "matching leak_blocks, 2.9 MiB in all");
+	assert_contains(picture, " width=\"1200\" height=");
+}
+
+TEST(metrics_add_up_and_replace_no_recording)
+{
+	FINISH(MEMSPY_RUN("--metrics=memspy.prom", build("fixtures/brancher.c", PUPPET_BUILD), "5000", "keep"),
+	       0);
+	assert_int_equal(
+		strtol(FINISH(SHELL("awk '/^memspy_site/ {sum += $NF} END {print sum}' memspy.prom"), 0)
+			       ->out->str,
+		       NULL, 10),
+		5000 * 16 + 1234);
+	assert_refusal(MEMSPY("run", "--metrics", RECORDING, "true"), 125, "is a recording");
+	assert_refusal(MEMSPY("run", "--metrics=./same", "-o", "same", "true"), 125, "a file of its own");
+}
+
 TEST(flamegraph_pl_reads_folded_stacks)
 {
 	const char *picture = read_back("folded", "perl $(find /usr -name flamegraph.pl | head -1) export");
@@ -153,6 +185,8 @@ int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(pprof_reads_and_merges),
+		CASE(a_choice_of_weight_or_of_top_sites_changes_no_total_unseen),
+		CASE(metrics_add_up_and_replace_no_recording),
 		CASE(flamegraph_pl_reads_folded_stacks),
 		CASE(jeprof_needs_no_binary),
 		CASE(ms_print_reads_massif),

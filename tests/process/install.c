@@ -39,8 +39,9 @@ TEST(the_package_names_its_libraries)
 TEST(the_tarball_needs_no_library_and_changes_no_variable)
 {
 	make("portable");
-	FINISH(SHELL("mkdir 'any where' && tar -C 'any where' --strip-components=1 -xf built/*.tar.gz && ln -s "
-		     "'any where/bin/memspy' link"),
+	FINISH(SHELL("mkdir 'any: where' && tar -C 'any: where' --strip-components=1 -xf built/*.tar.gz && ln "
+		     "-s "
+		     "'any: where/bin/memspy' link"),
 	       0);
 	assert_profiles("./link");
 	assert_string_equal(
@@ -49,7 +50,7 @@ TEST(the_tarball_needs_no_library_and_changes_no_variable)
 	const char *code =
 		FINISH(START("./link", "run", "--batch", "sh", "-c", "grep 'r-xp.*/' /proc/$PPID/maps"), 0)
 			->out->str;
-	assert_contains(code, "any where/lib/libc.so");
+	assert_contains(code, "any: where/lib/libc.so");
 	assert_lacks(code, " /usr/");
 }
 

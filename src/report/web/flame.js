@@ -61,6 +61,11 @@
 			covered += Math.max(0, cell.start + cell.share - Math.max(cell.start, end));
 			end = Math.max(end, cell.start + cell.share);
 		}
-		status.textContent = wanted ? `Matched: ${(100 * covered).toFixed(1)}%` : hint;
+		const share = `${(100 * covered).toFixed(1)}%`;
+		const isPartial = document.getElementById("flame")?.hasAttribute("data-partial");
+		status.textContent =
+			!wanted ? hint
+			: isPartial ? `Matched: at least ${share}. The narrowest frames are left out; --filter counts them too.`
+			: `Matched: ${share}`;
 	});
 })();
