@@ -15,8 +15,7 @@ struct output {
 
 enum { OUTPUT_PRIVATE = 0600, OUTPUT_PUBLIC = 0644 };
 
-/** @path may be NULL or "-" for standard output, and must be none of @inputs, which ends with NULL. A new file
- * gets @mode. */
+/** @path may be NULL or "-" for standard output, and must not be a recording. A new file gets @mode. */
 bool output_open(struct output *output, const char *path, mode_t mode, GError **error);
 bool output_close(struct output *output, GError **error);
 /** Closes it and leaves no trace. */

@@ -347,7 +347,13 @@ void session_attach(struct session *session)
 	outlets_take_sample(session);
 	bool planned = plan_probes(session, &failure);
 	if (planned && !has_allocator(session) && !probes_await_loader(session->probes)) {
-		session_end(session, NULL);
+		// A process in the middle of an exec has no modules. A stop brings that to light.
+		if (target_stop(session->target, &failure) || !error_is(failure, ERROR_TARGET_CHANGED)) {
+			g_clear_error(&failure);
+			session_end(session, NULL);
+		} else {
+			handle_failure(session, failure);
+		}
 	} else if (!planned || !place_probes(session, &failure)) {
 		handle_failure(session, failure);
 	}

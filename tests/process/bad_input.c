@@ -43,7 +43,7 @@ TEST(misuse_is_explained)
 		{ "run --stop-when op=prge true", "prge" },
 		{ "run --gdb true", "--gdb needs --stop-when" },
 		{ "run --suppressions absent true", "absent" },
-		{ "run --pool 'free=f(ptr)' true", "alloc=" },
+		{ "run --pool 'free=f(ptr)' true", "has no alloc function" },
 		{ "run --pool 'alloc=f(bytes)' true", "bytes" },
 		{ "diff", "usage: memspy diff" },
 		{ "view x", "terminal" },

@@ -93,15 +93,15 @@ TEST(ages_follow_the_oldest_live_block)
 TEST(a_snapshot_costs_what_has_changed)
 {
 	struct process *spy = RUN_PUPPET(puppet_path());
-	for (int depth = 0; depth < 400; depth++)
+	for (int depth = 0; depth < 3000; depth++)
 		puppet_do(spy, "descend %d %d", depth, depth * 7919 % 5000);
 	long sizes[3] = { 0 };
 	for (int i = 1; i < 3; i++) {
 		memspy_snapshot(spy, i);
 		sizes[i] = strtol(FINISH(START("stat", "-c%s", RECORDING), 0)->out->str, NULL, 10);
 	}
-	assert_true(sizes[2] - sizes[1] < 2000 && sizes[1] > 4000);
-	assert_int_equal(json_array_size(sites_in(REPORT(RECORDING), "leak_blocks")), 400);
+	assert_true(sizes[2] - sizes[1] < 6000 && sizes[1] > 18000);
+	assert_int_equal(json_array_size(sites_in(REPORT(RECORDING), "leak_blocks")), 3000);
 }
 
 TEST(the_interval_appends_snapshots)

@@ -237,7 +237,7 @@ TEST(a_damaged_pool_spec_is_read_or_explained)
 		g_autoptr(GPtrArray) pools = g_ptr_array_new_with_free_func(pool_free);
 		g_autoptr(GError) error = NULL;
 		g_autofree char *spec = g_strdup(whole);
-		for (int changes = i % 4; changes > 0; changes--)
+		for (int slips = i % 4; slips > 0; slips--)
 			spec[g_rand_int_range(random, 0, sizeof whole - 1)] =
 				noise[g_rand_int_range(random, 0, sizeof noise)];
 		bool is_read = pools_parse(pools, spec, &error);
