@@ -1,4 +1,5 @@
 /* Finds glibc's arenas, their heaps and bins, the threads' caches, and the blocks that have a mapping each. */
+#include "allocators/entry_points.h"
 #include "allocators/glibc.h"
 
 #include <string.h>
@@ -247,7 +248,7 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 	if (!last_bin ||
 	    !survey->peeker.read(survey->peeker.data, last_bin + NEXT_FROM_LAST_BIN, &tail, sizeof tail))
 		return;
-	struct arena *arena = reading_add_arena(survey->reading, "glibc", index, measured);
+	struct arena *arena = reading_add_arena(survey->reading, glibc_allocator.name, index, measured);
 	arena->figures[ARENA_THREADS] = (int64_t)tail.threads;
 	g_autoptr(GArray) fast = list_fast_chunks(survey, address, last_bin, index);
 	struct chunk_row row = { .arena = arena,
@@ -344,7 +345,9 @@ static void read_mmapped_chunks(struct survey_of_glibc *survey)
 			if (!size_bytes || size_bytes > last->range.end - step.start)
 				continue;
 			struct remote_range chunk = { step.start, done_to = step.start + size_bytes };
-			arena = arena ? arena : reading_add_arena(reading, "glibc", ARENA_MMAPPED, measured);
+			arena = arena ? arena
+				      : reading_add_arena(reading, glibc_allocator.name, ARENA_MMAPPED,
+							  measured);
 			const enum arena_figure counted_in[] = { ARENA_RESERVED, ARENA_COMMITTED, ARENA_LIVE };
 			for (size_t i = 0; i < G_N_ELEMENTS(counted_in); i++)
 				arena->figures[counted_in[i]] += (int64_t)size_bytes;

@@ -1,4 +1,5 @@
 /* Walks jemalloc's radix tree, and accounts for every extent in it. */
+#include "allocators/entry_points.h"
 #include "allocators/jemalloc.h"
 
 enum { WORD = sizeof(uint64_t), WORDS_IN_PAGE = ARCH_PAGE_BYTES / WORD };
@@ -23,8 +24,9 @@ static void add_arena(struct walk *walk, const struct jemalloc_arena *found)
 {
 	struct reading *reading = walk->reading;
 	struct peeker peeker = peeker_of_residency(reading->tally.residency);
-	struct arena *arena = walk->arenas[found->index] = reading_add_arena(
-		reading, "jemalloc", (int32_t)found->index, ~(1U << ARENA_CACHED | 1U << ARENA_FREE));
+	struct arena *arena = walk->arenas[found->index] =
+		reading_add_arena(reading, jemalloc_allocator.name, (int32_t)found->index,
+				  ~(1U << ARENA_CACHED | 1U << ARENA_FREE));
 	int64_t *figures = arena->figures;
 	figures[ARENA_ABANDONED] = found->abandoned_bytes;
 	figures[ARENA_RESERVED] = MAX(found->abandoned_bytes, 0);

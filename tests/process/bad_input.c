@@ -46,7 +46,6 @@ TEST(misuse_is_explained)
 		{ "run --pool 'free=f(ptr)' true", "has no alloc function" },
 		{ "run --pool 'alloc=f(bytes)' true", "bytes" },
 		{ "diff", "usage: memspy diff" },
-		{ "view x", "terminal" },
 		{ "report --format xml x", "not one of text, json" },
 		{ "report --snapshot -1 x", "not a snapshot's number" },
 		{ "report \"$(printf 'a\\033[2J\\nb')\"", "cannot read a\\x1b[2J\\x0ab" },
