@@ -247,8 +247,14 @@ static void retire_probes(struct session *session)
 		session_drain(session, true);
 		lookout_settle(session->lookout, 0, true);
 		facts_note_probes(session);
+		// Nothing is missed of a program that is still being loaded, or that was gone before the attach
+		// was done.
+		enum target_state state = target_state(session->target);
+		bool is_unborn = session->attached ? state == TARGET_EXECUTED && !session->was_probed
+						   : state != TARGET_ENDED && probes_are_early(session->probes);
+		session->lacks_allocator &= !(is_unborn && session->measured);
 		session->unmeasured_programs +=
-			!has_allocator(session) && session->has_run && !session->failure;
+			!has_allocator(session) && session->has_run && !session->failure && !is_unborn;
 		session->hooks_were_late |= lookout_was_late(session->lookout);
 	}
 	heap_set_lookout(session->heap, NULL);
@@ -283,7 +289,7 @@ static bool place_probes(struct session *session, GError **error)
 	if (!probes_place(session->probes, error))
 		return false;
 	target_resume(session->target);
-	session->has_run = true;
+	session->has_run = session->was_probed = true;
 	session->workshop->turnover++;
 	return note_allocator(session, error);
 }
@@ -340,23 +346,32 @@ static void handle_failure(struct session *session, GError *failure)
 	}
 }
 
+static bool has_anything_to_probe(const struct session *session)
+{
+	return has_allocator(session) || probes_await_loader(session->probes);
+}
+
 void session_attach(struct session *session)
 {
 	GError *failure = NULL;
 	session->attached = session->has_run = true;
 	outlets_take_sample(session);
 	bool planned = plan_probes(session, &failure);
-	if (planned && !has_allocator(session) && !probes_await_loader(session->probes)) {
-		// A process in the middle of an exec has no modules. A stop brings that to light.
-		if (target_stop(session->target, &failure) || !error_is(failure, ERROR_TARGET_CHANGED)) {
-			g_clear_error(&failure);
-			session_end(session, NULL);
-		} else {
-			handle_failure(session, failure);
+	if (planned ? !has_anything_to_probe(session) : error_is(failure, ERROR_TARGET_CHANGED)) {
+		// A process in the middle of an exec or an exit has no modules. A stop brings that to light.
+		g_clear_error(&failure);
+		if (!target_stop(session->target, &failure)) {
+			if (planned && !error_is(failure, ERROR_TARGET_CHANGED))
+				g_clear_error(&failure);
+		} else if (!planned) {
+			retire_probes(session);
+			plan_probes(session, &failure);
 		}
-	} else if (!planned || !place_probes(session, &failure)) {
-		handle_failure(session, failure);
 	}
+	if (!failure && !has_anything_to_probe(session))
+		session_end(session, NULL);
+	else if (failure || !place_probes(session, &failure))
+		handle_failure(session, failure);
 }
 
 struct session *session_follow(struct workshop *workshop, struct newborn *newborn, struct recording *recording)

@@ -338,6 +338,7 @@ static bool breaks_serve(struct probes *probes, GError **error)
 	while (!breaks->failure && (breaks->loader_ran || target_trap_action_is_lost(target))) {
 		if (breaks->loader_ran) {
 			breaks->loader_ran = false;
+			probes->loader_calls++;
 			probes_follow_loader(probes, &breaks->failure);
 		} else if (target_stop(target, &breaks->failure)) {
 			target_restore_trap_action(target, space_scratch(probes->space), &breaks->failure);

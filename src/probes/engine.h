@@ -73,6 +73,7 @@ struct probes {
 	struct remote_range watched;
 	int64_t allowance_bytes;
 	pid_t caught;
+	unsigned loader_calls;
 	bool has_additions, program_is_loaded;
 	bool placed_once;
 	struct channel *channel; /* jump probes, once placed */

@@ -302,6 +302,12 @@ bool probes_await_loader(const struct probes *probes)
 	return has_loader;
 }
 
+bool probes_are_early(const struct probes *probes)
+{
+	// A loader calls once before it maps the libraries, and once after.
+	return probes->loader_calls < 2 && probes_await_loader(probes);
+}
+
 struct doorbell probes_doorbell(const struct probes *probes)
 {
 	struct recorder_shared *shared = probes->channel ? channel_shared(probes->channel) : NULL;

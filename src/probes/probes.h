@@ -108,6 +108,8 @@ size_t probes_read(struct probes *probes, bool final, struct raw_event *events);
 uint64_t probes_rounds(const struct probes *probes);
 /** Whether the program's libraries are yet to be loaded, as just after an exec. */
 bool probes_await_loader(const struct probes *probes);
+/** For probes that were placed at an exec: whether that is so, and the loader has not finished either. */
+bool probes_are_early(const struct probes *probes);
 
 /** Rung by a thread that needs memspy. */
 struct doorbell {

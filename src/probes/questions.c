@@ -115,6 +115,7 @@ static bool answer_probe(struct probes *probes, const struct recorder_slot *slot
 	} else if (ask->question == QUESTION_TRIPWIRE) {
 		ok = !client->trips(client->data, &call) || catch_in_recorder(probes, call.tid, ask, error);
 	} else {
+		probes->loader_calls += spec == &loader_spec;
 		if (spec != &loader_spec)
 			client->look(client->data, &call);
 		ok = (spec != &loader_spec && !probes->has_additions) || probes_follow_loader(probes, error);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/ptrace.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
 enum {
 	STOP_LIMIT_MS = 250,
@@ -126,6 +127,24 @@ static bool seize_thread(struct target *target, pid_t tid, bool *again, GError *
 	       explain_refusal(target->pid, tid, true, error);
 }
 
+/**
+ * A thread that is in an exec when it is seized, or is not seized in time, takes the process's id with no
+ * report. Drops the threads that have vanished so, and returns whether there were any.
+ */
+static bool forget_replaced_threads(struct target *target)
+{
+	g_autoptr(GPtrArray) gone = g_ptr_array_new();
+	for_each_thread (thread, target)
+		if (waitid(P_PID, (id_t)thread->tid, &(siginfo_t){ 0 }, WEXITED | WNOHANG | WNOWAIT | __WALL) !=
+		    0)
+			g_ptr_array_add(gone, thread);
+	for (guint i = 0; i < gone->len; i++)
+		thread_remove(gone->pdata[i]);
+	if (gone->len && thread_find(target->pid))
+		thread_remove(thread_find(target->pid));
+	return gone->len > 0;
+}
+
 /** One pass over the threads that are not traced yet. Sets @again if another is called for. */
 static bool seize_new_threads(struct target *target, bool *again, GError **error)
 {
@@ -161,6 +180,7 @@ struct target *target_seize(pid_t pid, GError **error)
 	for (int empty_passes = 0; ok && again && target->state == TARGET_ALIVE;) {
 		ok = seize_new_threads(target, &again, error);
 		targets_poll();
+		again |= target->state == TARGET_ALIVE && forget_replaced_threads(target);
 		again |= g_hash_table_size(target->threads) == 0 && ++empty_passes < RACE_TRIES;
 	}
 	if (!thread_find(target->living_tid))
@@ -284,6 +304,12 @@ bool target_stop(struct target *target, GError **error)
 		pid_t straggler = hold_all(target);
 		if (target->state != TARGET_ALIVE)
 			return changed(target, error);
+		if (!target->all_threads_found && forget_replaced_threads(target)) {
+			target_resume(target);
+			return fail(error, ERROR_FAILED,
+				    "process %d started another program during the attach; try again",
+				    target->pid);
+		}
 		if (straggler) {
 			target_resume(target);
 			return fail(error, ERROR_TARGET_BUSY, "thread %d does not stop", straggler);
@@ -293,6 +319,9 @@ bool target_stop(struct target *target, GError **error)
 		if (!target->all_threads_found && !seize_new_threads(target, &again, error))
 			return false;
 	}
+	// No report is to come.
+	if (g_hash_table_size(target->threads) == 0)
+		target->state = TARGET_ENDED;
 	if (!any_held(target))
 		return changed(target, error);
 	if (!target->all_threads_found)

@@ -86,7 +86,7 @@ TEST(a_target_that_has_lost_its_first_thread_works)
 TEST(a_target_that_keeps_calling_exec_works)
 {
 	struct process *target = START(build("fixtures/shapeshifter.c", PUPPET_BUILD));
-	for (int round = 0; round < setting("ROUNDS", 20); round++)
+	for (int round = 0; round < setting("ROUNDS", 60); round++)
 		memspy_detach(memspy_attach(target->pid, NULL));
 	file_write("stop", "");
 	FINISH(target, 0);
