@@ -1,6 +1,7 @@
 /* Finds glibc's arenas, their heaps and bins, the threads' caches, and the blocks that have a mapping each. */
 #include "allocators/entry_points.h"
 #include "allocators/glibc.h"
+#include "target/bulk.h"
 
 #include <string.h>
 
@@ -139,12 +140,6 @@ static bool follow_list(const struct survey_of_glibc *survey, remote_addr first,
 	return true;
 }
 
-static int by_address(const void *left, const void *right)
-{
-	remote_addr a = *(const remote_addr *)left, b = *(const remote_addr *)right;
-	return (a > b) - (a < b);
-}
-
 static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_addr arena, remote_addr last_bin,
 				int32_t index)
 {
@@ -159,7 +154,7 @@ static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_add
 				"A fast bin of glibc's arena %d was changing or is corrupt, so some free "
 				"blocks count as live.",
 				index);
-	g_array_sort(chunks, by_address);
+	bulk_sort(chunks);
 	return chunks;
 }
 

@@ -73,6 +73,10 @@ static void collect(const struct loaded_module *module, struct search *search)
 	size_t count = 0;
 	const struct symbol *functions = image_functions(module->image, &count);
 	for (const struct symbol *symbol = functions; symbol < functions + count; symbol++) {
+		// Nearly all of a large C++ program's symbols are turned away here.
+		if (symbol->name[0] == '_' && symbol->name[1] == 'Z' && symbol->name[2] != 'n' &&
+		    symbol->name[2] != 'd')
+			continue;
 		// The part of a function that a compiler has split off has its name and a suffix.
 		char name[MAX_NAME_BYTES];
 		size_t length = strcspn(symbol->name, "@.");

@@ -1,6 +1,6 @@
 #include "heap/graph.h"
 
-#include "heap/segment.h"
+#include "target/bulk.h"
 
 #include <string.h>
 
@@ -10,20 +10,13 @@ enum {
 	REGIONS = 1 << (47 - REGION_BITS),
 	CELLS = 1 << (REGION_BITS - CELL_BITS)
 };
-enum { WINDOW_BYTES = 256 << 10, DIGIT_BITS = 11, WORD = sizeof(uint64_t) };
+enum { WINDOW_BYTES = 256 << 10, WORD = sizeof(uint64_t) };
 
 void graph_init(struct graph *graph)
 {
 	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
 				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
 				 .index = g_new0(uint32_t *, REGIONS) };
-}
-
-void graph_make_room(GArray *array, size_t count)
-{
-	guint length = array->len;
-	g_array_set_size(g_array_set_size(array, length + (guint)count + 1), length);
-	prefer_huge_pages(array->data, (length + count) * g_array_get_element_size(array));
 }
 
 void graph_clear(struct graph *graph)
@@ -36,33 +29,6 @@ void graph_clear(struct graph *graph)
 	g_array_unref(graph->edges);
 }
 
-/** By digits, because the process waits meanwhile, and qsort() takes five times as long. It is stable. */
-static void sort_nodes(GArray *array)
-{
-	struct graph_node *nodes = (struct graph_node *)array->data, *from = nodes;
-	g_autofree struct graph_node *spare = g_new(struct graph_node, array->len + 1);
-	struct graph_node *to = spare;
-	prefer_huge_pages(spare, array->len * sizeof *spare);
-	uint64_t varying = 0;
-	for (guint i = 0; i < array->len; i++)
-		varying |= nodes[i].start ^ nodes[0].start;
-	for (int shift = 0; shift < 64 && varying >> shift; shift += DIGIT_BITS) {
-		shift += __builtin_ctzll(varying >> shift);
-		guint places[(1 << DIGIT_BITS) + 1] = { 0 };
-		for (guint i = 0; i < array->len; i++)
-			places[(from[i].start >> shift) % (1 << DIGIT_BITS) + 1]++;
-		for (size_t digit = 1; digit < G_N_ELEMENTS(places); digit++)
-			places[digit] += places[digit - 1];
-		for (guint i = 0; i < array->len; i++)
-			to[places[(from[i].start >> shift) % (1 << DIGIT_BITS)]++] = from[i];
-		struct graph_node *sorted = to;
-		to = from;
-		from = sorted;
-	}
-	if (from != nodes)
-		memcpy(nodes, from, array->len * sizeof *nodes);
-}
-
 static remote_addr node_end(const struct graph_node *node)
 {
 	return node->start + MAX(node->size_bytes, 1);
@@ -70,7 +36,7 @@ static remote_addr node_end(const struct graph_node *node)
 
 void graph_arrange(struct graph *graph)
 {
-	sort_nodes(graph->nodes);
+	bulk_sort(graph->nodes);
 	struct graph_node *nodes = (struct graph_node *)graph->nodes->data;
 	uint32_t count = 0;
 	for (guint i = 0; i < graph->nodes->len; i++) {
@@ -188,7 +154,7 @@ static void add_edge(void *edges, remote_addr at, uint32_t node)
 bool graph_link(struct scanner *scanner)
 {
 	struct graph *graph = scanner->graph;
-	graph_make_room(graph->edges, graph_size(graph));
+	bulk_make_room(graph->edges, graph_size(graph));
 	for (uint32_t id = 0, last_near = 0; id < graph_size(graph); id++) {
 		struct graph_node *node = graph_node(graph, id);
 		// One read serves all the blocks that are close behind.

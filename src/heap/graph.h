@@ -22,8 +22,6 @@ struct graph {
 
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
-/** For @count more elements. Page faults are otherwise half of what a scan costs. */
-void graph_make_room(GArray *array, size_t count);
 static inline struct graph_node *graph_node(const struct graph *graph, uint32_t id)
 {
 	return &g_array_index(graph->nodes, struct graph_node, id);

@@ -54,7 +54,7 @@ void leak_scan_free(struct leak_scan *scan)
 
 static void add_tracked_blocks(struct graph *graph, const struct heap *heap)
 {
-	graph_make_room(graph->nodes, heap->totals[HEAP_MALLOC].live_blocks);
+	bulk_make_room(graph->nodes, heap->totals[HEAP_MALLOC].live_blocks);
 	struct live_cursor cursor = { 0 };
 	size_t count = 0;
 	for (const struct live_entry *entries;
@@ -307,7 +307,7 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
 				    bool (*is_suppressed)(void *data, uint32_t node), void *data)
 {
 	g_autoptr(GArray) queue = g_array_new(FALSE, FALSE, sizeof(uint32_t));
-	graph_make_room(queue, graph_size(&scan->graph));
+	bulk_make_room(queue, graph_size(&scan->graph));
 	for (guint i = 0; i < scan->roots->len; i++)
 		g_array_append_val(queue, g_array_index(scan->roots, struct root, i).node);
 	spread(scan, queue, FATE_REACHED, NO_NODE);

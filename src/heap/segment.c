@@ -3,16 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 enum { FIRST_BYTES = 16 << 10, HUGE_PAGE_BYTES = 2 << 20 };
-
-void prefer_huge_pages(void *start, size_t size_bytes)
-{
-	size_t before = (uintptr_t)start % (size_t)getpagesize();
-	if (size_bytes >= HUGE_PAGE_BYTES)
-		madvise((char *)start - before, size_bytes + before, MADV_HUGEPAGE);
-}
 
 void segment_grow(struct segment *segment, size_t size_bytes)
 {

@@ -1,6 +1,8 @@
 /* A growing array in a mapping of its own: it starts as zeros, grows without copying, and uses huge pages. */
 #pragma once
 
+#include "target/bulk.h"
+
 #include <glib.h>
 #include <stddef.h>
 
@@ -14,8 +16,7 @@ void segment_grow(struct segment *segment, size_t size_bytes);
 struct segment segment_copy(const struct segment *segment, size_t used_bytes);
 /** Gives back the pages behind @used_bytes. */
 void segment_shrink(struct segment *segment, size_t used_bytes);
-/** For a large table that is no segment, before it is touched. */
-void prefer_huge_pages(void *start, size_t size_bytes);
+
 void segment_free(struct segment *segment);
 
 static inline void *segment_reserve(struct segment *segment, size_t size_bytes)

@@ -9,11 +9,10 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(Dwarf_Frame, free)
 
 static Dwarf_Frame *frame_at(struct image *image, remote_addr address)
 {
-	Dwarf_CFI *(*const sources[])(Dwfl_Module *, Dwarf_Addr *) = { dwfl_module_eh_cfi,
-								       dwfl_module_dwarf_cfi };
+	Dwarf_CFI *(*const sources[])(struct image *, Dwarf_Addr *) = { image_eh_frame, image_debug_frame };
 	for (size_t i = 0; i < G_N_ELEMENTS(sources); i++) {
 		Dwarf_Addr bias = 0;
-		Dwarf_CFI *cfi = sources[i](image_dwfl(image), &bias);
+		Dwarf_CFI *cfi = sources[i](image, &bias);
 		Dwarf_Frame *frame = NULL;
 		if (cfi && dwarf_cfi_addrframe(cfi, address - bias, &frame) == 0)
 			return frame;
@@ -226,15 +225,11 @@ bool cfi_step(struct image *image, remote_addr address, cfi_word_reader *read, v
 
 static Elf_Data *find_eh_frame(Elf *elf, GElf_Addr *address)
 {
-	size_t names = 0;
-	elf_getshdrstrndx(elf, &names);
-	for (Elf_Scn *section = NULL; (section = elf_nextscn(elf, section));) {
-		GElf_Shdr header;
-		if (gelf_getshdr(section, &header) && header.sh_type != SHT_NOBITS &&
-		    g_strcmp0(elf_strptr(elf, names, header.sh_name), ".eh_frame") == 0) {
-			*address = header.sh_addr;
-			return elf_rawdata(section, NULL);
-		}
+	Elf_Scn *section = elf_find_section(elf, ".eh_frame");
+	GElf_Shdr header;
+	if (section && gelf_getshdr(section, &header)) {
+		*address = header.sh_addr;
+		return elf_rawdata(section, NULL);
 	}
 	// A module rebuilt from memory has no sections. Its .eh_frame_hdr points to the data, whose end is
 	// marked.

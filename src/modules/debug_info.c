@@ -1,5 +1,7 @@
 #include "modules/debug_info.h"
 
+#include "target/bulk.h"
+
 #include <dwarf.h>
 
 enum { MAX_NESTING = 64 };
@@ -26,12 +28,6 @@ static void add_spans(GArray *spans, Dwarf_Die *die)
 	}
 }
 
-static int compare_spans(const void *left, const void *right)
-{
-	remote_addr a = ((const struct span *)left)->range.start, b = ((const struct span *)right)->range.start;
-	return (a > b) - (a < b);
-}
-
 static int compare_address(const void *key, const void *element)
 {
 	remote_addr address = *(const remote_addr *)key;
@@ -55,7 +51,7 @@ struct debug_info *debug_info_new(struct image *image)
 	for (Dwarf_CU *unit = NULL; dwarf && dwarf_get_units(dwarf, unit, &unit, NULL, NULL, &die, NULL) == 0;)
 		if (die.addr)
 			add_spans(info->units, &die);
-	g_array_sort(info->units, compare_spans);
+	bulk_sort(info->units);
 	return info;
 }
 
@@ -92,7 +88,7 @@ static GArray *index_functions(Dwarf_Die *unit)
 		while (depth > 0 && dwarf_siblingof(&path[depth - 1], &path[depth - 1]) != 0)
 			depth--;
 	}
-	g_array_sort(spans, compare_spans);
+	bulk_sort(spans);
 	return spans;
 }
 

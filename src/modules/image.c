@@ -1,7 +1,11 @@
 #include "modules/image.h"
 
+#include "target/bulk.h"
+
+#include <elfutils/libdwelf.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <zlib.h>
 
 struct image {
@@ -15,6 +19,11 @@ struct image {
 	GArray *segments;
 	GArray *functions;
 	bool functions_sorted;
+	bool has_sought_index, has_sought_debug_frame, has_debug_frame;
+	/* The file again, with its section headers hidden. */
+	void *bare_file;
+	Elf *bare_elf;
+	Dwarf_CFI *bare_cfi;
 };
 
 static bool has_checksum(int fd, GElf_Word checksum)
@@ -38,6 +47,10 @@ static int open_if_it_matches(const struct module *module, int root_fd, const ch
 /** The places where gdb would look, first in the target's root and then in ours. */
 static int open_debug_file(const struct module *module, const char *link, GElf_Word checksum, char **found)
 {
+	if (module->debug_file) {
+		*found = strdup(module->debug_file->path);
+		return open(module->debug_file->path, O_RDONLY | O_CLOEXEC);
+	}
 	g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
 	if (module->build_id)
 		g_ptr_array_add(paths, g_strdup_printf("/usr/lib/debug/.build-id/%.2s/%s.debug",
@@ -74,13 +87,8 @@ static int find_debuginfo(Dwfl_Module *dwfl_module, void **user_data, const char
 	Dwarf_Addr dwarf_bias = 0;
 	dwfl_module_info(dwfl_module, NULL, NULL, NULL, &dwarf_bias, NULL, NULL, NULL);
 	int fd = -1;
-	if (dwarf_bias == (Dwarf_Addr)-1) {
-		if (module->debug_file) {
-			*found = strdup(module->debug_file->path);
-			return open(module->debug_file->path, O_RDONLY | O_CLOEXEC);
-		}
+	if (dwarf_bias == (Dwarf_Addr)-1)
 		fd = open_debug_file(module, link, checksum, found);
-	}
 	const char *servers = getenv("DEBUGINFOD_URLS");
 	if (fd < 0 && image->may_download && servers && *servers)
 		fd = dwfl_standard_find_debuginfo(dwfl_module, user_data, name, base, file_name, link, checksum,
@@ -132,6 +140,10 @@ void image_free(struct image *image)
 {
 	if (!image)
 		return;
+	dwarf_cfi_end(image->bare_cfi);
+	elf_end(image->bare_elf);
+	if (image->bare_file)
+		munmap(image->bare_file, image->file_bytes);
 	dwfl_end(image->dwfl);
 	g_array_unref(image->segments);
 	if (image->functions)
@@ -147,6 +159,77 @@ bool image_is_stale(const struct image *image)
 Dwfl_Module *image_dwfl(const struct image *image)
 {
 	return image->dwfl_module;
+}
+
+Elf_Scn *elf_find_section(Elf *elf, const char *name)
+{
+	size_t names = 0;
+	elf_getshdrstrndx(elf, &names);
+	for (Elf_Scn *section = NULL; (section = elf_nextscn(elf, section));) {
+		GElf_Shdr header;
+		if (gelf_getshdr(section, &header) && header.sh_type != SHT_NOBITS &&
+		    g_strcmp0(elf_strptr(elf, names, header.sh_name), name) == 0)
+			return section;
+	}
+	return NULL;
+}
+
+/**
+ * libdw misses an index that follows .eh_frame, as gold's does, and then reads all entries up to the one that
+ * it wants. In a file with no sections it finds the index through the segments.
+ */
+static void open_bare_cfi(struct image *image)
+{
+	Elf *elf = dwfl_module_getelf(image->dwfl_module, &(Dwarf_Addr){ 0 });
+	Elf_Scn *entries = elf_find_section(elf, ".eh_frame"), *index = elf_find_section(elf, ".eh_frame_hdr");
+	if (!entries || !index || elf_ndxscn(index) < elf_ndxscn(entries))
+		return;
+	Elf64_Ehdr *header = mmap(NULL, image->file_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+				  image->fd, 0);
+	if (header == MAP_FAILED)
+		return;
+	header->e_shoff = header->e_shnum = header->e_shstrndx = 0;
+	image->bare_file = header;
+	image->bare_elf = elf_memory(image->bare_file, image->file_bytes);
+	image->bare_cfi = dwarf_getcfi_elf(image->bare_elf);
+}
+
+Dwarf_CFI *image_eh_frame(struct image *image, Dwarf_Addr *bias)
+{
+	if (!image->has_sought_index)
+		open_bare_cfi(image);
+	image->has_sought_index = true;
+	Dwarf_CFI *cfi = dwfl_module_eh_cfi(image->dwfl_module, bias);
+	return image->bare_cfi ? image->bare_cfi : cfi;
+}
+
+static bool holds_debug_frame(Elf *elf)
+{
+	return elf_find_section(elf, ".debug_frame") || elf_find_section(elf, ".zdebug_frame");
+}
+
+static bool find_debug_frame(const struct image *image)
+{
+	Elf *elf = dwfl_module_getelf(image->dwfl_module, &(Dwarf_Addr){ 0 });
+	if (holds_debug_frame(elf))
+		return true;
+	GElf_Word checksum = 0;
+	const char *link = dwelf_elf_gnu_debuglink(elf, &checksum);
+	g_autofree char *path = NULL;
+	g_auto(descriptor) fd = open_debug_file(image->module, link, checksum, &path);
+	Elf *debug = fd < 0 ? NULL : elf_begin(fd, ELF_C_READ_MMAP, NULL);
+	bool found = debug && holds_debug_frame(debug);
+	elf_end(debug);
+	return found;
+}
+
+Dwarf_CFI *image_debug_frame(struct image *image, Dwarf_Addr *bias)
+{
+	// To look for it, libdw would decompress all debug information, while a thread of the target waits.
+	if (!image->has_sought_debug_frame)
+		image->has_debug_frame = find_debug_frame(image);
+	image->has_sought_debug_frame = true;
+	return image->has_debug_frame ? dwfl_module_dwarf_cfi(image->dwfl_module, bias) : NULL;
 }
 
 const GElf_Phdr *image_segments(const struct image *image, size_t *count)
@@ -233,18 +316,13 @@ const struct symbol *image_functions(struct image *image, size_t *count)
 	return (const void *)image->functions->data;
 }
 
-/** Of several names for one address, the one that its callers would have written comes last. */
-static int compare_symbols(const void *left, const void *right)
+/** Of two names for one address, whether @a is the one that its callers would have written. */
+static bool is_better_known(const struct symbol *a, const struct symbol *b)
 {
-	const struct symbol *a = left, *b = right;
-	if (a->range.start != b->range.start)
-		return a->range.start < b->range.start ? -1 : 1;
 	if (a->local != b->local)
-		return b->local - a->local;
+		return b->local;
 	size_t a_hidden = strspn(a->name, "_"), b_hidden = strspn(b->name, "_");
-	if (a_hidden != b_hidden)
-		return a_hidden < b_hidden ? 1 : -1;
-	return strcmp(b->name, a->name);
+	return a_hidden != b_hidden ? a_hidden < b_hidden : strcmp(a->name, b->name) < 0;
 }
 
 const struct symbol *image_function_at(struct image *image, remote_addr address)
@@ -252,7 +330,7 @@ const struct symbol *image_function_at(struct image *image, remote_addr address)
 	size_t count = 0;
 	image_functions(image, &count);
 	if (!image->functions_sorted)
-		g_array_sort(image->functions, compare_symbols);
+		bulk_sort(image->functions);
 	image->functions_sorted = true;
 	const struct symbol *functions = image_functions(image, &count);
 	size_t above = 0;
@@ -265,14 +343,19 @@ const struct symbol *image_function_at(struct image *image, remote_addr address)
 	}
 	// Hand-written code can have a short function inside a long one.
 	enum { LOOK_BACK = 8 };
-	for (size_t i = above; i-- > 0 && above - i <= LOOK_BACK;)
-		if (range_contains(functions[i].range, address))
-			return &functions[i];
-	return NULL;
+	const struct symbol *best = NULL;
+	for (size_t i = above;
+	     i-- > 0 && (best ? functions[i].range.start == best->range.start : above - i <= LOOK_BACK);)
+		if (range_contains(functions[i].range, address) &&
+		    (!best || is_better_known(&functions[i], best)))
+			best = &functions[i];
+	return best;
 }
 
 bool symbol_is(const struct symbol *symbol, const char *name)
 {
+	if (*symbol->name != *name)
+		return false;
 	size_t length = strlen(name);
 	return strncmp(symbol->name, name, length) == 0 &&
 	       (!symbol->name[length] || symbol->name[length] == '@');

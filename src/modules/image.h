@@ -20,6 +20,11 @@ void image_free(struct image *image);
 bool image_is_stale(const struct image *image);
 Dwfl_Module *image_dwfl(const struct image *image);
 
+/** Each of these three may give NULL. */
+Dwarf_CFI *image_eh_frame(struct image *image, Dwarf_Addr *bias);
+Dwarf_CFI *image_debug_frame(struct image *image, Dwarf_Addr *bias);
+Elf_Scn *elf_find_section(Elf *elf, const char *name);
+
 /** The PT_LOAD segments. */
 const GElf_Phdr *image_segments(const struct image *image, size_t *count);
 /** The part of @range that the file holds, from its start to the end of that segment at most. */

@@ -113,22 +113,21 @@ bool *report_match_nodes(const struct snapshot *snap, const char *filter)
 	return nodes;
 }
 
+/** Lower keys come first. */
 struct ranked {
-	int64_t measure;
-	uint64_t bytes;
+	uint64_t key, next_key;
 	uint32_t index;
 	uint8_t heap;
 };
 
-static int compare_ranked(const void *left, const void *right)
+static inline int compare_ranked(const struct ranked *a, const struct ranked *b)
 {
-	const struct ranked *a = left, *b = right;
 	if (a->heap != b->heap)
 		return a->heap - b->heap;
-	if (a->measure != b->measure)
-		return a->measure > b->measure ? -1 : 1;
-	if (a->bytes != b->bytes)
-		return a->bytes > b->bytes ? -1 : 1;
+	if (a->key != b->key)
+		return a->key < b->key ? -1 : 1;
+	if (a->next_key != b->next_key)
+		return a->next_key < b->next_key ? -1 : 1;
 	return a->index < b->index ? -1 : 1;
 }
 
@@ -152,10 +151,26 @@ static void move_leaders_first(struct ranked *ranked, guint count, size_t top)
 	}
 }
 
+/** As compare_ranked() would, by one stable sort for each key from the last to the first. */
+static void sort_all(GArray *array)
+{
+	struct ranked *ranked = (struct ranked *)array->data;
+	for (int pass = 0; pass < 3; pass++) {
+		for (guint i = 0; i < array->len; i++) {
+			uint64_t key = ranked[i].key;
+			ranked[i].key = pass < 2 ? ranked[i].next_key : ranked[i].heap;
+			ranked[i].next_key = key;
+		}
+		bulk_sort(array);
+	}
+}
+
 GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
 {
 	g_autofree bool *matches = options->filter ? report_match_nodes(snap, options->filter) : NULL;
-	g_autofree struct ranked *ranked = g_new(struct ranked, snap->sites->len + 1);
+	g_autoptr(GArray) array = g_array_new(FALSE, FALSE, sizeof(struct ranked));
+	bulk_make_room(array, snap->sites->len);
+	struct ranked *ranked = (struct ranked *)g_array_set_size(array, snap->sites->len)->data;
 	struct ranking ranking = *options->ranking;
 	ranking.is_growth &= !snap->older;
 	bool wanted[HEAP_KINDS] = { false };
@@ -165,13 +180,14 @@ GPtrArray *report_select(const struct snapshot *snap, const struct report_option
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
 		if (wanted[site->heap] && (!matches || matches[site->node]))
-			ranked[count++] = (struct ranked){ ranking_measure(&ranking, site),
-							   site->counters[SITE_BYTES], i, site->heap };
+			ranked[count++] =
+				(struct ranked){ (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
+						 ~site->counters[SITE_BYTES], i, site->heap };
 	}
 	if (options->top && options->top <= MAX_INSERTED && !snap->older)
 		move_leaders_first(ranked, count, options->top);
 	else
-		qsort(ranked, count, sizeof *ranked, compare_ranked);
+		sort_all(g_array_set_size(array, count));
 	GPtrArray *sites = g_ptr_array_sized_new(count);
 	for (guint i = 0; i < count; i++)
 		sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, ranked[i].index);

@@ -121,6 +121,7 @@ struct snapshot *snapshot_diff(struct snapshot *older, struct snapshot *newer)
 	name_tree_init(&tree, name_frame, same_builds);
 	name_tree_update(&tree, newer);
 	g_autoptr(GArray) matches = g_array_new(FALSE, FALSE, sizeof(struct match));
+	bulk_make_room(matches, MAX(older->sites->len, newer->sites->len));
 	for (int is_newer = 0; is_newer < 2; is_newer++) {
 		const struct snapshot *snap = is_newer ? newer : older;
 		for (guint i = 0; i < snap->sites->len; i++) {

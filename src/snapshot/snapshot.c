@@ -11,8 +11,8 @@ struct snapshot *snapshot_new(void)
 	*self = (struct snapshot){
 		.frames = g_array_new(FALSE, TRUE, sizeof(struct snapshot_frame)),
 		.locations = g_array_new(FALSE, TRUE, sizeof(struct snapshot_location)),
-		.nodes = g_array_new(FALSE, TRUE, sizeof(struct snapshot_node)),
-		.sites = g_array_new(FALSE, TRUE, sizeof(struct snapshot_site)),
+		.nodes = g_array_new(FALSE, FALSE, sizeof(struct snapshot_node)),
+		.sites = g_array_new(FALSE, FALSE, sizeof(struct snapshot_site)),
 		.histograms = g_array_new(FALSE, TRUE, sizeof(uint64_t[SIZE_CLASSES])),
 		.threads = g_array_new(FALSE, TRUE, sizeof(struct thread_view)),
 		.timeline = g_array_new(FALSE, TRUE, sizeof(struct sample)),
@@ -22,7 +22,7 @@ struct snapshot *snapshot_new(void)
 		.strings = g_string_chunk_new(1 << 16),
 	};
 	g_array_set_size(self->locations, LOCATION_FIRST);
-	g_array_set_size(self->nodes, 1);
+	g_array_append_vals(self->nodes, &(struct snapshot_node){ 0 }, 1);
 	g_array_set_size(self->histograms, 1);
 	return self;
 }
@@ -173,7 +173,7 @@ static void read_site(struct snapshot *self, struct cursor *in)
 {
 	uint32_t index = get_below(in, self->sites->len + 1);
 	if (index == self->sites->len)
-		g_array_set_size(self->sites, index + 1);
+		g_array_append_vals(self->sites, &(struct snapshot_site){ 0 }, 1);
 	struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, index);
 	if (site->changed_in == 0 && self->applied > 0)
 		site->first_live_bytes = site->counters[SITE_LIVE_BYTES];
@@ -284,6 +284,11 @@ bool snapshot_apply(struct snapshot *self, const uint8_t *payload, size_t size_b
 		struct cursor body = get_bytes(&in);
 		if (in.bad || !sections[section].name)
 			return fail(error, ERROR_FAILED, "its sections are malformed");
+		// By the usual length of a row.
+		if (section == SECTION_NODES || section == SECTION_SITES)
+			bulk_make_room(section == SECTION_NODES ? self->nodes : self->sites,
+				       (size_t)(body.end - body.at) /
+					       (section == SECTION_NODES ? 4 : 2 * SITE_COUNTERS));
 		while (body.at < body.end)
 			sections[section].read_row(self, &body);
 		if (body.bad)

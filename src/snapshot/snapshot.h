@@ -28,12 +28,12 @@ struct snapshot_node {
 };
 
 struct snapshot_site {
-	uint64_t counters[SITE_COUNTERS];
-	uint64_t first_live_bytes; /* in the recording's first snapshot, unless this is that one */
 	uint32_t node;
 	uint32_t histogram; /* 0 if all its blocks are in the class of the largest */
 	uint32_t changed_in;
 	uint8_t heap;
+	uint64_t counters[SITE_COUNTERS];
+	uint64_t first_live_bytes; /* in the recording's first snapshot, unless this is that one */
 };
 
 enum sample_field {

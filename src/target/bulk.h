@@ -1,0 +1,12 @@
+/* Arrays of millions of rows, for which page faults and qsort() would be most of what a process or a user
+ * waits. */
+#pragma once
+
+#include <glib.h>
+
+/** For a large table, before it is touched. */
+void prefer_huge_pages(void *start, size_t size_bytes);
+/** For @count more rows of an array that does not clear them. */
+void bulk_make_room(GArray *array, size_t count);
+/** Sorts rows by the uint64_t with which each starts. It is stable. */
+void bulk_sort(GArray *array);
