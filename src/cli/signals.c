@@ -89,6 +89,17 @@ bool vigil_is_over(const struct vigil *vigil)
 	return signal_count != vigil->signals_seen;
 }
 
+void vigil_spin(const struct vigil *vigil, int64_t until_us)
+{
+	uint32_t here = arch_processor();
+	for (size_t i = 0; i < vigil->count; i++) {
+		*vigil->bells[i].memspy_processor = here;
+		until_us = *vigil->bells[i].ringer_processor == here ? 0 : until_us;
+	}
+	while (!vigil_is_over(vigil) && g_get_monotonic_time() < until_us)
+		arch_spin_hint();
+}
+
 static struct timespec timespec_of(int64_t time_us)
 {
 	return (struct timespec){ time_us / G_USEC_PER_SEC, time_us % G_USEC_PER_SEC * 1000 };

@@ -25,5 +25,7 @@ void vigil_begin(struct vigil *vigil);
 void vigil_add(struct vigil *vigil, struct doorbell bell);
 /** Whether a signal has come or a bell has been rung since. The bells must still exist. */
 bool vigil_is_over(const struct vigil *vigil);
+/** Waits without sleeping, unless that would take the processor from a target. */
+void vigil_spin(const struct vigil *vigil, int64_t until_us);
 /** Sleeps until that is so, for @limit_us at most. */
 void vigil_sleep(const struct vigil *vigil, int64_t limit_us);

@@ -287,8 +287,7 @@ static void run_loop(struct watch *watch)
 		if (events >= EVENT_BATCH / 2 || turnover != watch->workshop.turnover ||
 		    any_needs_attention(watch) || !watch->sessions->len)
 			continue;
-		while (!vigil_is_over(&vigil) && g_get_monotonic_time() < alert_until_us)
-			arch_spin_hint();
+		vigil_spin(&vigil, alert_until_us);
 		sleep_us = events ? SHORTEST_SLEEP_US : MIN(2 * sleep_us, LONGEST_SLEEP_US);
 		int64_t limit_us = MIN(sleep_us, watch->workshop.options->interval_ms * 1000);
 		vigil_sleep(&vigil,

@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <math.h>
-#include <sched.h>
+
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -19,7 +19,7 @@ enum {
 	SHARED_AT = GATE_AT + ARCH_PAGE_BYTES,
 };
 
-enum { SPARE_SLOTS = 3, SPINS = 1500, MAX_STACK_PAGES = 256 };
+enum { SPARE_SLOTS = 3, MAX_STACK_PAGES = 256 };
 
 struct view {
 	void *start;
@@ -177,9 +177,6 @@ static enum recorder_stamps choose_stamps(const struct channel *channel, const s
 static void switch_on(struct channel *channel, const struct target *target)
 {
 	struct recorder_shared *shared = channel->shared;
-	cpu_set_t processors;
-	bool alone = sched_getaffinity(0, sizeof processors, &processors) == 0 && CPU_COUNT(&processors) == 1;
-	shared->spins = alone ? 0 : SPINS;
 	shared->stamps_with_threads = channel->stamps;
 	shared->keyed_by_tid = !arch_thread_pointer_is_readable() || target_shares_thread_pointers(target);
 	shared->rule_count = channel->rule_capacity;

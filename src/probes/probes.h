@@ -114,7 +114,7 @@ bool probes_are_early(const struct probes *probes);
 /** Rung by a thread that needs memspy. */
 struct doorbell {
 	_Atomic uint32_t *rings; /* a futex; NULL if these probes have none */
-	_Atomic uint32_t *sleeping;
+	_Atomic uint32_t *sleeping, *ringer_processor, *memspy_processor;
 };
 struct doorbell probes_doorbell(const struct probes *probes);
 

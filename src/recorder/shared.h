@@ -19,6 +19,7 @@ enum {
 	RECORDER_STACK_PAGE_BITS = 16,
 	RECORDER_MIN_RULE_BITS = 10,
 	RECORDER_MAX_RULE_BITS = 19,
+	RECORDER_SPINS = 1500,
 	RECORDER_WAIT_MS = 5,
 	RECORDER_STALL_MS = 2000,
 };
@@ -248,7 +249,7 @@ struct recorder_shared {
 	_Atomic uint32_t stamps;     /* STAMPS_NONE while there is only one ring */
 	_Atomic uint32_t keyed_by_tid;
 	uint32_t stamps_with_threads;
-	uint32_t spins;
+
 	struct remote_range watched; /* the callers for which WAIT_IF_WATCHED waits */
 	/* With @has_tripwire, a return waits if it is inner, is this large, or uses up the allowance. */
 	uint32_t has_tripwire;
@@ -257,6 +258,8 @@ struct recorder_shared {
 
 	RECORDER_LINE _Atomic uint32_t doorbell; /* futex */
 	_Atomic uint32_t sleeping;
+	/* Where each side ran last. To spin on the other's processor would only keep that from running. */
+	_Atomic uint32_t ringer_processor, memspy_processor;
 	_Atomic uint32_t wants_slots;
 
 	RECORDER_LINE _Atomic uint32_t heartbeat;

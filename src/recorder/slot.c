@@ -12,6 +12,7 @@ struct patience {
 
 static void ring_doorbell(struct recorder_shared *shared)
 {
+	publish(shared->ringer_processor, arch_processor());
 	shared->doorbell++;
 	if (shared->sleeping)
 		arch_syscall(__NR_futex, (long)&shared->doorbell, FUTEX_WAKE, 1, 0);
@@ -45,7 +46,8 @@ static inline bool wait_until(struct recorder_shared *shared, struct recorder_sl
 	if (shared->stalled_at == shared->heartbeat)
 		return false;
 	ring_doorbell(shared);
-	for (uint32_t spin = 0; spin < shared->spins && !holds(slot); spin++)
+	uint32_t spins = peek(shared->memspy_processor) == arch_processor() ? 0 : RECORDER_SPINS;
+	for (uint32_t spin = 0; spin < spins && !holds(slot); spin++)
 		arch_spin_hint();
 	struct patience patience = { 0 };
 	bool alive = true;

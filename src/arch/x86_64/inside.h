@@ -83,6 +83,14 @@ static inline void arch_stamp_fence(void)
 	__asm__ volatile("lfence" : : : "memory");
 }
 
+/** Linux keeps the processor's number in the limit of a segment. Where it does not, all seem to be one. */
+static inline uint32_t arch_processor(void)
+{
+	uint32_t limit = 0;
+	__asm__ volatile("lsl %1, %0" : "+r"(limit) : "r"(0x7bU) : "cc");
+	return limit;
+}
+
 static inline void arch_spin_hint(void)
 {
 	__asm__ volatile("pause" : : : "memory");
