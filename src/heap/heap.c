@@ -353,7 +353,7 @@ const char *heap_name(const struct heap *heap, size_t kind)
 
 unsigned heap_segment_count(const struct heap *heap)
 {
-	const struct segment *own[] = { &heap->stacks.nodes,  &heap->stacks.index, &heap->sites,
+	const struct segment *own[] = { &heap->stacks.nodes,  &heap->stacks.pairs, &heap->sites,
 					&heap->changed_sites, &heap->histograms,   &heap->cohorts };
 	unsigned count = 0;
 	for (size_t i = 0; i < G_N_ELEMENTS(own); i++)

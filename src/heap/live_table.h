@@ -73,7 +73,9 @@ static inline void live_table_prefetch(const struct live_table *table, remote_ad
 	const struct live_shard *shard = live_shard_of(table, hash);
 	// gcc 12 takes a function that only has __builtin_prefetch() for one with no effect, and drops calls to
 	// it.
-	arch_prefetch_for_write((const struct live_entry *)shard->entries.base + live_home(shard, hash));
+	const struct live_entry *home = (const struct live_entry *)shard->entries.base + live_home(shard, hash);
+	arch_prefetch_for_write(home);
+	arch_prefetch_for_write(home + 1);
 }
 
 /** The entry for @address, or the empty one where it belongs. */

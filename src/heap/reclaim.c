@@ -108,7 +108,7 @@ GArray *heap_reclaim(struct heap *heap)
 	struct move move = { .heap = heap, .nodes = nodes };
 	GArray *kept = g_array_new(FALSE, FALSE, sizeof(uint32_t));
 	// Only parents are looked up from here on.
-	segment_free(&heap->stacks.index);
+	segment_free(&heap->stacks.pairs);
 	stack_tree_init(&move.stacks);
 	g_hash_table_remove_all(heap->contexts);
 	for (size_t kind = HEAP_MMAP; kind < HEAP_KINDS; kind++)

@@ -8,23 +8,22 @@
 
 enum { STACK_ROOT = 0 };
 
+/** One that has several children has a hash table of its own, which lies near those that were made with it. */
 struct stack_node {
 	uint32_t parent;
-	uint32_t location;
-	uint32_t site;             /* for the tree's user */
-	uint32_t last_child : 31;  /* 0 if it has none */
-	uint32_t has_branches : 1; /* only then are its children in the index */
+	uint32_t site;     /* for the tree's user */
+	uint32_t children; /* the first pair of its table; with none, its only child or 0 */
+	uint32_t location : 27;
+	uint32_t order : 5; /* see stack_node_pairs() */
 };
 
-struct stack_branch {
-	uint32_t parent, location, node;
+struct stack_pair {
+	uint32_t locations[2], nodes[2];
 };
 
 struct stack_tree {
-	struct segment nodes;
-	uint32_t count;
-	struct segment index; /* of struct stack_branch */
-	uint32_t index_mask, index_used;
+	struct segment nodes, pairs;
+	uint32_t count, pair_count;
 };
 
 void stack_tree_init(struct stack_tree *tree);
@@ -38,10 +37,33 @@ static inline struct stack_node *stack_tree_node(const struct stack_tree *tree, 
 	return (struct stack_node *)tree->nodes.base + id;
 }
 
+static inline struct stack_pair *stack_tree_pair(const struct stack_tree *tree, uint32_t index)
+{
+	return (struct stack_pair *)tree->pairs.base + index;
+}
+
+static inline uint32_t stack_node_pairs(const struct stack_node *node)
+{
+	return 1U << node->order >> 1;
+}
+
+static inline uint32_t stack_node_home(const struct stack_node *node, uint32_t location)
+{
+	return (uint32_t)((uint64_t)(location * 0x9e3779b9) * stack_node_pairs(node) >> 32);
+}
+
 /** Finds or adds the frame @location, which is not 0, inside @parent. */
 static inline uint32_t stack_tree_child(struct stack_tree *tree, uint32_t parent, uint32_t location)
 {
-	uint32_t guess = stack_tree_node(tree, parent)->last_child;
-	return stack_tree_node(tree, guess)->location == location ? guess
-								  : stack_tree_branch(tree, parent, location);
+	const struct stack_node *node = stack_tree_node(tree, parent);
+	if (node->order) {
+		const struct stack_pair *pair =
+			stack_tree_pair(tree, node->children + stack_node_home(node, location));
+		size_t side = pair->locations[1] == location;
+		if (G_LIKELY(pair->locations[side] == location))
+			return pair->nodes[side];
+	} else if (G_LIKELY(stack_tree_node(tree, node->children)->location == location)) {
+		return node->children;
+	}
+	return stack_tree_branch(tree, parent, location);
 }

@@ -195,26 +195,46 @@ static void move_to_section(struct draft *draft, enum section section, GString *
 	g_string_truncate(body, 0);
 }
 
+/** For a section that is too large to copy. Returns where its body starts, behind a length that is padded. */
+static size_t begin_section(GString *out, enum section section, size_t expected_bytes)
+{
+	put_number(out, section);
+	begin_row(out, MAX_VARINT_BYTES + expected_bytes);
+	bulk_prefer_huge_block(out->str);
+	return out->len += MAX_VARINT_BYTES;
+}
+
+static void finish_section(GString *out, size_t start)
+{
+	uint64_t size_bytes = out->len - start;
+	for (size_t at = start - MAX_VARINT_BYTES; at < start; at++, size_bytes >>= 7)
+		out->str[at] = (char)((size_bytes & 0x7f) | (at + 1 < start ? 0x80 : 0));
+}
+
 struct draft *drafter_take(struct drafter *drafter, struct heap *heap, const json_t *facts)
 {
 	struct draft *draft = draft_new(drafter, facts);
 	g_autoptr(GString) body = g_string_new(NULL);
 	move_to_section(draft, SECTION_RECLAIM, drafter->reclaim);
 	const struct stack_tree *stacks = heap_stacks(heap);
+	size_t start = begin_section(draft->sections, SECTION_NODES,
+				     (stacks->count - drafter->node_count) * (size_t)USUAL_NODE_BYTES +
+					     drafter->changed->len * (size_t)USUAL_SITE_BYTES);
 	while (drafter->node_count < stacks->count) {
 		const struct stack_node *node = stack_tree_node(stacks, drafter->node_count);
-		put_node(drafter, draft, body, node->parent, node->location);
+		put_node(drafter, draft, draft->sections, node->parent, node->location);
 	}
-	move_to_section(draft, SECTION_NODES, body);
+	finish_section(draft->sections, start);
 
+	start = begin_section(draft->sections, SECTION_SITES, 0);
 	for (guint i = 0; i < drafter->changed->len; i++) {
 		uint32_t id = g_array_index(drafter->changed, uint32_t, i);
 		struct site_view site = heap_site(heap, id);
-		put_site(body, id - 1, &site);
+		put_site(draft->sections, id - 1, &site);
 		drafter->is_changed->data[id] = false;
 	}
 	g_array_set_size(drafter->changed, 0);
-	move_to_section(draft, SECTION_SITES, body);
+	finish_section(draft->sections, start);
 
 	put_events(body, drafter, heap_extents(heap));
 	move_to_section(draft, SECTION_EVENTS, body);

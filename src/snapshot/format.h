@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { RECORDING_VERSION = 1, MAX_VARINT_BYTES = 10 };
+enum { RECORDING_VERSION = 1, MAX_VARINT_BYTES = 10, USUAL_NODE_BYTES = 4, USUAL_SITE_BYTES = 32 };
 
 #define MAX_PAYLOAD_BYTES (4ULL << 30)
 

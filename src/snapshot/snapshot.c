@@ -284,11 +284,11 @@ bool snapshot_apply(struct snapshot *self, const uint8_t *payload, size_t size_b
 		struct cursor body = get_bytes(&in);
 		if (in.bad || !sections[section].name)
 			return fail(error, ERROR_FAILED, "its sections are malformed");
-		// By the usual length of a row.
 		if (section == SECTION_NODES || section == SECTION_SITES)
 			bulk_make_room(section == SECTION_NODES ? self->nodes : self->sites,
-				       (size_t)(body.end - body.at) /
-					       (section == SECTION_NODES ? 4 : 2 * SITE_COUNTERS));
+				       (size_t)(body.end - body.at) / (section == SECTION_NODES
+									       ? USUAL_NODE_BYTES
+									       : USUAL_SITE_BYTES));
 		while (body.at < body.end)
 			sections[section].read_row(self, &body);
 		if (body.bad)

@@ -16,12 +16,17 @@ void prefer_huge_pages(void *start, size_t size_bytes)
 		madvise((char *)start - before, size_bytes + before, MADV_HUGEPAGE);
 }
 
+void bulk_prefer_huge_block(void *block)
+{
+	// Advice for a part would split the mapping, which realloc() could then only copy.
+	prefer_huge_pages(block, malloc_usable_size(block));
+}
+
 void bulk_make_room(GArray *array, size_t count)
 {
 	guint length = array->len;
 	g_array_set_size(g_array_set_size(array, length + (guint)count + 1), length);
-	// Advice for a part would split the mapping, which realloc() could then only copy.
-	prefer_huge_pages(array->data, malloc_usable_size(array->data));
+	bulk_prefer_huge_block(array->data);
 }
 
 /** Being volatile keeps the compiler from calling memcpy() for a few words. */

@@ -6,6 +6,8 @@
 
 /** For a large table, before it is touched. */
 void prefer_huge_pages(void *start, size_t size_bytes);
+/** The same for all of a block from malloc(). */
+void bulk_prefer_huge_block(void *block);
 /** For @count more rows of an array that does not clear them. */
 void bulk_make_room(GArray *array, size_t count);
 /** Sorts rows by the uint64_t with which each starts. It is stable. */
