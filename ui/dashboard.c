@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <sys/stat.h>
 
-enum { IDLE_WAIT_MS = 1000, OUTPUT_WAIT_MS = 50, CHROME_ROWS = 3 };
+enum { IDLE_WAIT_MS = 1000, OUTPUT_WAIT_MS = 50, CHROME_ROWS = 3, NODES_IN_SLICE = 100000 };
 
 struct dashboard {
 	struct ui ui;
@@ -28,6 +28,7 @@ static void ui_init(struct ui *ui, const char *path)
 			   .filter = g_string_new(NULL),
 			   .message = g_string_new(NULL),
 			   .ranking = rankings,
+			   .paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path)),
 			   .toggled = g_hash_table_new(NULL, NULL),
 			   .history = g_array_new(FALSE, FALSE, sizeof(struct moment)),
 			   .operation = -1,
@@ -41,6 +42,7 @@ static void ui_clear(struct ui *ui)
 {
 	growth_restart(ui);
 	g_array_unref(ui->history);
+	g_array_unref(ui->paths);
 	name_tree_clear(&ui->names);
 	page_clear(&ui->page);
 	g_hash_table_destroy(ui->toggled);
@@ -61,6 +63,9 @@ static void forget_nodes(struct ui *ui)
 static bool take_keys(struct ui *ui, int timeout_ms)
 {
 	bool any = false;
+	// The trees are made ready a slice at a time, between looks at the keys.
+	if (ui->view == VIEW_SITES && !name_tree_update(&ui->names, ui->snap, NODES_IN_SLICE))
+		timeout_ms = 0;
 	for (struct key key; (key = screen_wait(any ? 0 : timeout_ms)).code != KEY_NONE; any = true) {
 		if (key.code == KEY_HANGUP) {
 			ui->is_leaving = true;
@@ -150,8 +155,7 @@ struct dashboard *dashboard_open(const struct dashboard_setup *setup)
 	ui_init(&dashboard->ui, setup->recording);
 	dashboard->ui.console = setup->console;
 	screen_open();
-	dashboard->thread = helper_thread_new(run, NULL);
-	g_thread_pool_push(dashboard->thread, dashboard, NULL);
+	dashboard->thread = helper_start(run, dashboard);
 	return dashboard;
 }
 
@@ -184,7 +188,7 @@ void dashboard_close(struct dashboard *dashboard)
 {
 	dashboard->is_closing = true;
 	screen_wake();
-	g_thread_pool_free(dashboard->thread, FALSE, TRUE);
+	helper_finish(dashboard->thread);
 	screen_close();
 }
 

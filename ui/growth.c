@@ -40,29 +40,30 @@ void growth_note(struct ui *ui, const struct snapshot *snap)
 	g_array_append_val(ui->history, moment);
 }
 
-static int by_index(const void *left, const void *right)
+/** The search starts at @cursor and leaves it at the place found, which suits indexes that rise by little. */
+static double bytes_at(const struct moment *moment, uint32_t index, guint *cursor)
 {
-	uint32_t a = ((const struct site_bytes *)left)->index, b = ((const struct site_bytes *)right)->index;
-	return (a > b) - (a < b);
-}
-
-static double bytes_at(const struct moment *moment, uint32_t index)
-{
-	guint found = 0;
-	return g_array_binary_search(moment->sites, &(struct site_bytes){ index, 0 }, by_index, &found)
-		       ? (double)g_array_index(moment->sites, struct site_bytes, found).live_bytes
-		       : 0;
+	const struct site_bytes *sites = (const struct site_bytes *)moment->sites->data;
+	for (guint step = 1; step;) {
+		bool is_behind =
+			*cursor + step <= moment->sites->len && sites[*cursor + step - 1].index < index;
+		*cursor += is_behind ? step : 0;
+		step = is_behind ? 2 * step : step / 2;
+	}
+	return *cursor < moment->sites->len && sites[*cursor].index == index ? (double)sites[*cursor].live_bytes
+									     : 0;
 }
 
 /** What has grown at first and then stopped is a cache that has filled, so the later half must bear the rate
  * out. */
-static double bytes_a_minute(const struct ui *ui, uint32_t index, uint64_t now_ms)
+static double bytes_a_minute(const struct ui *ui, uint32_t index, uint64_t now_ms, guint cursors[2])
 {
 	double now = (double)SNAPSHOT_ROW(ui->snap, sites, snapshot_site, index)->counters[SITE_LIVE_BYTES],
 	       rates[2];
 	for (guint half = 0; half < 2; half++) {
 		const struct moment *from = MOMENT(ui, half * (ui->history->len - 1) / 2);
-		rates[half] = (now - bytes_at(from, index)) * 60000 / (double)MAX(now_ms - from->ms, 1);
+		rates[half] = (now - bytes_at(from, index, &cursors[half])) * 60000 /
+			      (double)MAX(now_ms - from->ms, 1);
 	}
 	return CLAMP(rates[0] > 0 ? MIN(rates[0], MAX(rates[1], 0)) : rates[0], -0x1p62, 0x1p62);
 }
@@ -81,18 +82,19 @@ static bool outranks(const struct grower *a, const struct grower *b)
 static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
+	guint cursors[2] = { 0 };
 	g_autofree bool *matches = ui_filter(ui) ? report_match_nodes(ui->snap, ui_filter(ui)) : NULL;
 	for (guint i = 0; i < ui->snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(ui->snap, sites, snapshot_site, i);
 		if (!site->counters[SITE_LIVE_BYTES] || (matches && !matches[site->node]))
 			continue;
-		struct grower next = { bytes_a_minute(ui, i, now_ms), site->counters[SITE_LIVE_BYTES], i };
+		struct grower next = { bytes_a_minute(ui, i, now_ms, cursors), site->counters[SITE_LIVE_BYTES],
+				       i };
 		guint at = top->len;
 		while (at > 0 && outranks(&next, &g_array_index(top, struct grower, at - 1)))
 			at--;
 		if (at < MAX_LISTED_ROWS)
-			g_array_insert_val(top, at, next);
-		g_array_set_size(top, MIN(top->len, MAX_LISTED_ROWS));
+			g_array_insert_val(g_array_set_size(top, MIN(top->len, MAX_LISTED_ROWS - 1)), at, next);
 	}
 	return top;
 }
@@ -105,7 +107,7 @@ static void append_trend(GString *line, const struct ui *ui, const struct grower
 			column + 1 == width
 				? (double)grower->live_bytes
 				: bytes_at(MOMENT(ui, (guint)column * ui->history->len / (guint)(width - 1)),
-					   grower->index);
+					   grower->index, &(guint){ 0 });
 		least = MIN(least, values[column]);
 		most = MAX(most, values[column]);
 	}

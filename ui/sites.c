@@ -47,8 +47,23 @@ static int highest_first(const void *left, const void *right)
 	return (a->measure < b->measure) - (a->measure > b->measure);
 }
 
-static void build_flat(struct ui *ui, const GPtrArray *sites)
+void sites_add_title(struct ui *ui, guint count)
 {
+	static const char *const layouts[SITE_LAYOUTS] = { "", ", as a tree of callers",
+							   ", as a tree of callees" };
+	g_autofree char *filter = escaped(ui->filter->str);
+	page_add(ui->page.head, DIM "%s%s site%s%s%s%s by %s%s%s",
+		 ui->layout == LAYOUT_FLAT && count > MAX_LISTED_ROWS ? "The top 500 of " : "",
+		 word_count(count).text, plural(count), *filter ? " matching " PLAIN YELLOW : "", filter,
+		 *filter ? DIM : "", ui->ranking->description, layouts[ui->layout],
+		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
+}
+
+static void build_flat(struct ui *ui)
+{
+	g_autoptr(GPtrArray) sites = report_select(
+		ui->snap, &(struct report_options){ ui->ranking, MAX_LISTED_ROWS, ui_filter(ui), NULL });
+	sites_add_title(ui, sites->len);
 	g_autoptr(GPtrArray) columns = choose_columns(ui);
 	g_autoptr(GString) line = g_string_new(NULL);
 	for (guint i = 0; i < columns->len; i++) {
@@ -83,21 +98,9 @@ static void build_flat(struct ui *ui, const GPtrArray *sites)
 
 void sites_build(struct ui *ui)
 {
-	static const char *const layouts[SITE_LAYOUTS] = { "", ", as a tree of callers",
-							   ", as a tree of callees" };
-	bool is_flat = ui->layout == LAYOUT_FLAT;
 	if (!report_measures(ui->snap->facts, ui->ranking->counter))
 		ui->ranking = rankings;
-	const struct report_options options = { ui->ranking, is_flat ? MAX_LISTED_ROWS : 1, ui_filter(ui),
-						is_flat ? NULL : ui->snap->heap_names[HEAP_MALLOC] };
-	g_autoptr(GPtrArray) sites = report_select(ui->snap, &options);
-	g_autofree char *filter = escaped(ui->filter->str);
-	page_add(ui->page.head, DIM "%s%s site%s%s%s%s by %s%s%s",
-		 is_flat && sites->len > MAX_LISTED_ROWS ? "The top 500 of " : "", word_count(sites->len).text,
-		 plural(sites->len), *filter ? " matching " PLAIN YELLOW : "", filter, *filter ? DIM : "",
-		 ui->ranking->description, layouts[ui->layout],
-		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
-	(is_flat ? build_flat : tree_build)(ui, sites);
+	(ui->layout == LAYOUT_FLAT ? build_flat : tree_build)(ui);
 }
 
 void sites_describe(struct ui *ui, uint64_t id)

@@ -67,6 +67,7 @@ struct ui {
 	const struct ranking *ranking;
 	enum site_layout layout;
 	struct name_tree names;
+	GArray *paths;       /* struct weighted_path; only its memory is kept between trees */
 	GHashTable *toggled; /* tree lines that the user has opened or closed */
 	uint32_t site;       /* in VIEW_SITE */
 	unsigned reclaims;
@@ -137,7 +138,8 @@ void sites_open(struct ui *ui, uint64_t id);
 void site_open(struct ui *ui, uint64_t id);
 void site_build(struct ui *ui);
 void append_site_name(GString *out, const struct ui *ui, const struct snapshot_site *site);
-void tree_build(struct ui *ui, const GPtrArray *sites);
+void sites_add_title(struct ui *ui, guint count);
+void tree_build(struct ui *ui);
 void growth_build(struct ui *ui);
 /** Adds @snapshot to the history if a column is due. */
 void growth_note(struct ui *ui, const struct snapshot *snapshot);

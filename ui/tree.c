@@ -8,8 +8,7 @@ enum { MAX_LINES = 2000, MAX_BRANCHES = 100, MAX_INDENT = 24, OPEN_SHARE = 5, QU
 struct grower {
 	struct ui *ui;
 	double total;
-	int64_t *weights;       /* of each path, with all that it leads to */
-	uint32_t *first, *next; /* link the paths that weigh anything to their parents */
+	int64_t *weights; /* of each path, with all that it leads to */
 };
 
 /** Returns whether it is open. */
@@ -48,34 +47,42 @@ static int heaviest_first(const void *left, const void *right, void *weights)
 {
 	int64_t a = ((const int64_t *)weights)[*(const uint32_t *)left],
 		b = ((const int64_t *)weights)[*(const uint32_t *)right];
-	return (a < b) - (a > b);
+	return a != b ? (a < b) - (a > b) : *(const uint32_t *)left < *(const uint32_t *)right ? -1 : 1;
 }
 
-static void add_callees(const struct grower *grower, uint32_t parent, int indent)
+/** Those that weigh anything, heaviest first. */
+static GArray *callees_of(const struct grower *grower, uint32_t parent)
 {
-	g_autoptr(GArray) children = g_array_new(FALSE, FALSE, sizeof(uint32_t));
-	for (uint32_t path = grower->first[parent]; path; path = grower->next[path])
-		g_array_append_val(children, path);
+	GArray *children = g_array_new(FALSE, FALSE, sizeof(uint32_t));
+	stack_tree_list_children(&grower->ui->names.paths, parent, children);
 	g_array_sort_with_data(children, heaviest_first, grower->weights);
+	while (children->len && grower->weights[g_array_index(children, uint32_t, children->len - 1)] <= 0)
+		g_array_set_size(children, children->len - 1);
+	return children;
+}
+
+static void add_callees(const struct grower *grower, const GArray *children, int indent)
+{
 	for (guint i = 0; i < MIN(children->len, MAX_BRANCHES); i++) {
 		uint32_t path = g_array_index(children, uint32_t, i);
 		int64_t weight = grower->weights[path];
+		g_autoptr(GArray) next = callees_of(grower, path);
 		if (add_branch(grower, path, name_tree_name(&grower->ui->names, path), weight, indent,
-			       grower->first[path],
-			       (double)weight >= grower->total / OPEN_SHARE || children->len == 1))
-			add_callees(grower, path,
-				    indent + (children->len > 1 || grower->next[grower->first[path]]));
+			       next->len, (double)weight >= grower->total / OPEN_SHARE || children->len == 1))
+			add_callees(grower, next, indent + (children->len > 1 || next->len > 1));
 	}
 }
 
-void tree_build(struct ui *ui, const GPtrArray *sites)
+void tree_build(struct ui *ui)
 {
 	if (ui->snap->nodes->len - ui->names.node_paths->len > QUICK_NODES) {
 		screen_draw(screen_rows() - 1, YELLOW "Building the tree...", 0, false);
 		screen_show(false);
 	}
-	g_autoptr(GArray) paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path));
-	int64_t total = export_weigh(ui->snap, sites, ui->ranking, &ui->names, paths);
+	GArray *paths = g_array_set_size(ui->paths, 0);
+	int64_t total = export_paths(ui->snap, &(struct report_options){ ui->ranking, 0, ui_filter(ui), NULL },
+				     &ui->names, paths);
+	sites_add_title(ui, paths->len);
 	struct grower grower = { .ui = ui, .total = (double)MAX(total, 1) };
 	g_autofree char *title = g_ascii_strup(ui->ranking->key, -1);
 	page_add(ui->page.head, REVERSE "%10s" BOLD "  SHARE  %s", title,
@@ -84,15 +91,7 @@ void tree_build(struct ui *ui, const GPtrArray *sites)
 		add_callers(&grower, paths, 0, 0);
 		return;
 	}
-	const struct stack_tree *tree = &ui->names.paths;
 	g_autofree int64_t *weights = grower.weights = export_sum_paths(&ui->names, paths);
-	g_autofree uint32_t *first = grower.first = g_new0(uint32_t, tree->count),
-			    *next = grower.next = g_new0(uint32_t, tree->count);
-	for (uint32_t path = 1; path < tree->count; path++) {
-		if (weights[path] > 0) {
-			next[path] = first[stack_tree_node(tree, path)->parent];
-			first[stack_tree_node(tree, path)->parent] = path;
-		}
-	}
-	add_callees(&grower, STACK_ROOT, 0);
+	g_autoptr(GArray) roots = callees_of(&grower, STACK_ROOT);
+	add_callees(&grower, roots, 0);
 }

@@ -154,7 +154,7 @@ static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_add
 				"A fast bin of glibc's arena %d was changing or is corrupt, so some free "
 				"blocks count as live.",
 				index);
-	bulk_sort(chunks);
+	bulk_sort_unstably(chunks);
 	return chunks;
 }
 

@@ -6,6 +6,7 @@
 #include "report/words.h"
 #include "snapshot/diff.h"
 #include "snapshot/recording.h"
+#include "target/target.h"
 #include "ui/dashboard.h"
 
 #include <errno.h>
@@ -146,16 +147,37 @@ static int judge_growth(const struct options *options, const struct snapshot *di
 	return is_over ? EXIT_OVER_BUDGET : 0;
 }
 
+struct side {
+	const char *path;
+	long index;
+	struct snapshot *snap;
+	GError *failure;
+};
+
+static void read_side(void *job, void *unused)
+{
+	(void)unused;
+	struct side *side = job;
+	side->snap = recording_read(side->path, side->index, NULL, NULL, &side->failure);
+}
+
 int diff_command(const struct options *options, GError **error)
 {
 	const char *old_path = options->operands[0],
 		   *new_path = options->operands[options->operands[1] != NULL];
 	long from = options->from == SNAPSHOT_LAST && old_path == new_path ? 0 : options->from;
-	g_autoptr(snapshot) older = recording_read(old_path, from, NULL, NULL, error);
-	g_autoptr(snapshot) newer =
-		older ? recording_read(new_path, options->snapshot, NULL, NULL, error) : NULL;
-	if (!newer)
+	struct side old = { .path = old_path, .index = from },
+		    new = { .path = new_path, .index = options->snapshot };
+	GThreadPool *reader = helper_start(read_side, &old);
+	read_side(&new, NULL);
+	helper_finish(reader);
+	g_autoptr(snapshot) older = old.snap;
+	g_autoptr(snapshot) newer = new.snap;
+	if (!older || !newer) {
+		g_propagate_error(error, older ? g_steal_pointer(&new.failure) : old.failure);
+		g_clear_error(&new.failure);
 		return EXIT_MEMSPY_FAILED;
+	}
 	bool has_budget = options->max_growth != NO_LIMIT || options->max_growth_percent >= 0;
 	const char *problem = NULL;
 	if (old_path == new_path && older->count == 1)

@@ -464,7 +464,7 @@ int watch_command(const struct options *options, GError **error)
 		status = EXIT_MEMSPY_FAILED;
 	}
 	if (watch.workshop.census_taker)
-		g_thread_pool_free(watch.workshop.census_taker, FALSE, TRUE);
+		helper_finish(watch.workshop.census_taker);
 	symbolizer_free(watch.workshop.symbolizer);
 	g_hash_table_destroy(watch.workshop.found_pool_functions);
 	g_string_free(watch.workshop.verdicts, TRUE);

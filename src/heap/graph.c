@@ -10,13 +10,27 @@ enum {
 	REGIONS = 1 << (47 - REGION_BITS),
 	CELLS = 1 << (REGION_BITS - CELL_BITS)
 };
-enum { WINDOW_BYTES = 256 << 10, WORD = sizeof(uint64_t) };
+enum {
+	WINDOW_BYTES = 256 << 10,
+	RANK_BITS = 2,
+	MAX_LINKERS = 8,
+	LEAST_SHARE_BYTES = 16 << 20,
+	WORD = sizeof(uint64_t)
+};
 
 void graph_init(struct graph *graph)
 {
 	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
 				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
 				 .index = g_new0(uint32_t *, REGIONS) };
+}
+
+void graph_add(struct graph *graph, remote_addr start, uint64_t size_bytes, uint32_t site)
+{
+	// Until they are arranged, the low bits order those that start together: unseen, removed, seen.
+	uint64_t rank = site ? 2 : size_bytes == UINT64_MAX;
+	g_array_append_vals(graph->nodes,
+			    &(struct graph_node){ start << RANK_BITS | rank, size_bytes, site, 0 }, 1);
 }
 
 void graph_clear(struct graph *graph)
@@ -36,10 +50,11 @@ static remote_addr node_end(const struct graph_node *node)
 
 void graph_arrange(struct graph *graph)
 {
-	bulk_sort(graph->nodes);
+	bulk_sort_unstably(graph->nodes);
 	struct graph_node *nodes = (struct graph_node *)graph->nodes->data;
 	uint32_t count = 0;
 	for (guint i = 0; i < graph->nodes->len; i++) {
+		nodes[i].start >>= RANK_BITS;
 		struct graph_node *last = count ? &nodes[count - 1] : NULL;
 		bool overlaps = last && node_end(last) > nodes[i].start;
 		if (overlaps && !last->site)
@@ -98,15 +113,17 @@ uint32_t graph_find(const struct graph *graph, remote_addr address)
 void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
 		  struct graph *graph)
 {
-	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), { 0 } };
+	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), { 0 }, 0 };
 }
 
 void scanner_clear(struct scanner *scanner)
 {
+	scanner->graph->scanned_bytes += scanner->scanned_bytes;
 	g_free(scanner->words);
 }
 
-static void scan_words(struct scanner *scanner, struct remote_range range, pointer_visitor *visit, void *data)
+static inline void scan_words(struct scanner *scanner, struct remote_range range, pointer_visitor *visit,
+			      void *data)
 {
 	const uint64_t *words = scanner->words + (range.start - scanner->window.start) / WORD;
 	const struct remote_range span = scanner->graph->span;
@@ -117,7 +134,7 @@ static void scan_words(struct scanner *scanner, struct remote_range range, point
 		if (node != NO_NODE)
 			visit(data, range.start + i * WORD, node);
 	}
-	scanner->graph->scanned_bytes += range.end - range.start;
+	scanner->scanned_bytes += range.end - range.start;
 }
 
 void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
@@ -151,11 +168,22 @@ static void add_edge(void *edges, remote_addr at, uint32_t node)
 		g_array_append_val(edges, node);
 }
 
-bool graph_link(struct scanner *scanner)
+/** One thread's share of the nodes. */
+struct linker {
+	struct scanner scanner;
+	uint32_t first, end;
+	GArray *edges;
+	GThreadPool *thread;
+};
+
+static void link_share(void *job, void *unused)
 {
-	struct graph *graph = scanner->graph;
-	bulk_make_room(graph->edges, graph_size(graph));
-	for (uint32_t id = 0, last_near = 0; id < graph_size(graph); id++) {
+	(void)unused;
+	struct linker *linker = job;
+	const struct graph *graph = linker->scanner.graph;
+	struct scanner scanner = linker->scanner;
+	bulk_make_room(linker->edges, linker->end - linker->first);
+	for (uint32_t id = linker->first, last_near = 0; id < linker->end; id++) {
 		struct graph_node *node = graph_node(graph, id);
 		// One read serves all the blocks that are close behind.
 		for (last_near = MAX(last_near, id);
@@ -163,10 +191,39 @@ bool graph_link(struct scanner *scanner)
 		     graph_node(graph, last_near + 1)->start - node_end(graph_node(graph, last_near)) <
 			     2ULL * ARCH_PAGE_BYTES;)
 			last_near++;
-		node->first_edge = graph->edges->len;
-		scanner_scan(scanner, (struct remote_range){ node->start, node->start + node->size_bytes },
-			     node_end(graph_node(graph, last_near)), add_edge, graph->edges);
+		node->first_edge = linker->edges->len;
+		scanner_scan(&scanner, (struct remote_range){ node->start, node->start + node->size_bytes },
+			     node_end(graph_node(graph, last_near)), add_edge, linker->edges);
+	}
+	linker->scanner = scanner;
+}
+
+bool graph_link(const struct scanner *like)
+{
+	struct graph *graph = like->graph;
+	struct linker linkers[MAX_LINKERS];
+	uint64_t worthwhile = like->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES;
+	uint64_t count = CLAMP(MIN(worthwhile, g_get_num_processors()), 1, MAX_LINKERS);
+	for (uint64_t i = 0; i < count; i++) {
+		linkers[i] = (struct linker){ .first = (uint32_t)(graph_size(graph) * i / count),
+					      .end = (uint32_t)(graph_size(graph) * (i + 1) / count),
+					      .edges = i ? g_array_new(FALSE, FALSE, sizeof(uint32_t))
+							 : graph->edges };
+		scanner_init(&linkers[i].scanner, like->target, like->residency, graph);
+		linkers[i].thread = helper_start(link_share, &linkers[i]);
+	}
+	for (uint64_t i = 0; i < count; i++)
+		helper_finish(linkers[i].thread);
+	bool fits = true;
+	for (struct linker *linker = linkers; linker < linkers + count; linker++) {
+		scanner_clear(&linker->scanner);
+		g_autoptr(GArray) more = linker > linkers ? linker->edges : NULL;
+		fits &= graph->edges->len + (more ? more->len : 0) < UINT32_MAX / sizeof(uint32_t);
+		for (uint32_t id = linker->first; more && id < linker->end; id++)
+			graph_node(graph, id)->first_edge += graph->edges->len;
+		if (more && fits)
+			g_array_append_vals(graph->edges, more->data, more->len);
 	}
 	graph_node(graph, graph_size(graph))->first_edge = graph->edges->len;
-	return graph->edges->len < UINT32_MAX / sizeof(uint32_t);
+	return fits;
 }

@@ -22,6 +22,7 @@ struct graph {
 
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
+void graph_add(struct graph *graph, remote_addr start, uint64_t size_bytes, uint32_t site);
 static inline struct graph_node *graph_node(const struct graph *graph, uint32_t id)
 {
 	return &g_array_index(graph->nodes, struct graph_node, id);
@@ -44,6 +45,7 @@ struct scanner {
 	struct graph *graph;
 	uint64_t *words;
 	struct remote_range window;
+	uint64_t scanned_bytes; /* the graph gets them from scanner_clear() */
 };
 
 typedef void pointer_visitor(void *data, remote_addr at, uint32_t node);
@@ -54,5 +56,5 @@ void scanner_clear(struct scanner *scanner);
 /** Visits each aligned word of @range that points into a node. It may read on up to @read_to. */
 void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
 		  pointer_visitor *visit, void *data);
-/** Fills in the edges. False if there are too many. */
-bool graph_link(struct scanner *scanner);
+/** Fills in the edges, on several threads. False if there are too many. */
+bool graph_link(const struct scanner *like);

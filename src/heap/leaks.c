@@ -27,9 +27,7 @@ struct leak_scan {
 static void add_older_block(void *data, struct remote_range block, bool cached)
 {
 	struct leak_scan *scan = data;
-	g_array_append_vals(
-		scan->graph.nodes,
-		&(struct graph_node){ block.start, cached ? UINT64_MAX : block.end - block.start, 0, 0 }, 1);
+	graph_add(&scan->graph, block.start, cached ? UINT64_MAX : block.end - block.start, 0);
 }
 
 struct leak_scan *leak_scan_new(struct census *taken)
@@ -61,12 +59,8 @@ static void add_tracked_blocks(struct graph *graph, const struct heap *heap)
 	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));)
 		for (size_t i = 0; i < count; i++)
 			if (entries[i].cohort)
-				g_array_append_vals(
-					graph->nodes,
-					&(struct graph_node){ entries[i].address,
-							      live_entry_block(&entries[i]).size_bytes,
-							      cohort_at(heap, entries[i].cohort)->site, 0 },
-					1);
+				graph_add(graph, entries[i].address, live_entry_block(&entries[i]).size_bytes,
+					  cohort_at(heap, entries[i].cohort)->site);
 }
 
 static void add_root(void *data, remote_addr at, uint32_t node)
@@ -195,17 +189,34 @@ static void find_roots(struct leak_scan *scan, struct scanner *scanner, const st
 	}
 }
 
+static void take_census(void *census, void *unused)
+{
+	(void)unused;
+	census_take(census);
+}
+
+static void find_blocks(struct leak_scan *scan, const struct heap *heap)
+{
+	GThreadPool *taker = helper_start(take_census, scan->census);
+	// The census adds the older blocks, if there are any.
+	if (!scan->census->knows_all_blocks)
+		helper_finish(g_steal_pointer(&taker));
+	add_tracked_blocks(&scan->graph, heap);
+	graph_arrange(&scan->graph);
+	if (taker)
+		helper_finish(taker);
+}
+
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error)
 {
 	const struct census *taken = scan->census;
+	find_blocks(scan, heap);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
 		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
 			    (const char *)taken->reading.notes->pdata[0]);
-	add_tracked_blocks(&scan->graph, heap);
-	graph_arrange(&scan->graph);
 	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
 	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
 	prefer_huge_pages(scan->parents, graph_size(&scan->graph) * sizeof *scan->parents);

@@ -36,7 +36,7 @@ struct leak_scan;
 
 /** Borrows @census, which is yet to be taken. */
 struct leak_scan *leak_scan_new(struct census *census);
-/** Reads the stopped process. @threads holds `struct thread_roots`. */
+/** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error);
 /**

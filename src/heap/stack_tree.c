@@ -74,6 +74,18 @@ static void grow_table(struct stack_tree *tree, struct stack_node *node)
 		*claim_place(tree, node, stack_tree_node(tree, old.children)->location) = old.children;
 }
 
+void stack_tree_list_children(const struct stack_tree *tree, uint32_t parent, GArray *children)
+{
+	const struct stack_node *node = stack_tree_node(tree, parent);
+	if (!node->order && node->children)
+		g_array_append_val(children, node->children);
+	for (uint32_t i = 0; i < 2 * stack_node_pairs(node); i++) {
+		uint32_t child = stack_tree_pair(tree, node->children + i / 2)->nodes[i % 2];
+		if (child)
+			g_array_append_val(children, child);
+	}
+}
+
 uint32_t stack_tree_branch(struct stack_tree *tree, uint32_t parent, uint32_t location)
 {
 	struct stack_node *node = stack_tree_node(tree, parent);

@@ -29,6 +29,8 @@ struct stack_tree {
 void stack_tree_init(struct stack_tree *tree);
 struct stack_tree stack_tree_copy(const struct stack_tree *tree);
 void stack_tree_clear(struct stack_tree *tree);
+/** Appends them as uint32_t, in no order. */
+void stack_tree_list_children(const struct stack_tree *tree, uint32_t parent, GArray *children);
 uint32_t stack_tree_branch(struct stack_tree *tree, uint32_t parent, uint32_t location);
 
 /** Valid until a node is added. */

@@ -4,17 +4,22 @@
 
 enum { NAME_WIDTH = 120 };
 
-GPtrArray *export_sites(const struct snapshot *snap, const struct report_options *options)
+static struct report_options of_one_heap(const struct snapshot *snap, const struct report_options *options)
 {
-	struct report_options chosen = *options;
-	chosen.heap = chosen.heap ? chosen.heap : snap->heap_names[HEAP_MALLOC];
-	chosen.top = 0;
-	return report_select(snap, &chosen);
+	return (struct report_options){ options->ranking, 0, options->filter,
+					options->heap ? options->heap : snap->heap_names[HEAP_MALLOC] };
+}
+
+bool export_is_estimated(const struct snapshot *snap, const struct report_options *options)
+{
+	return facts_number(snap->facts, "capture.sample_bytes") &&
+	       g_ascii_strcasecmp(of_one_heap(snap, options).heap, snap->heap_names[HEAP_MALLOC]) == 0;
 }
 
 GArray *export_rows(const struct snapshot *snap, const struct report_options *options)
 {
-	g_autoptr(GPtrArray) sites = export_sites(snap, options);
+	const struct report_options chosen = of_one_heap(snap, options);
+	g_autoptr(GPtrArray) sites = report_select(snap, &chosen);
 	g_autofree uint32_t *sums = g_new0(uint32_t, snap->locations->len);
 	GArray *rows = g_array_new(FALSE, FALSE, sizeof(struct export_row));
 	for (guint i = 0; i < sites->len; i++) {
@@ -49,16 +54,10 @@ void export_stack(const struct snapshot *snap, const struct export_row *row, GAr
 					 ->frame_count);
 }
 
-int64_t export_paths(const struct snapshot *snap, const struct report_options *options, struct name_tree *tree,
-		     GArray *paths)
-{
-	g_autoptr(GPtrArray) sites = export_sites(snap, options);
-	return export_weigh(snap, sites, options->ranking, tree, paths);
-}
-
 int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths)
 {
 	int64_t *weights = g_new0(int64_t, tree->paths.count);
+	bulk_prefer_huge_block(weights);
 	for (guint i = 0; i < paths->len; i++)
 		weights[g_array_index(paths, struct weighted_path, i).path] +=
 			g_array_index(paths, struct weighted_path, i).weight;
@@ -67,20 +66,25 @@ int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths)
 	return weights;
 }
 
-int64_t export_weigh(const struct snapshot *snap, const GPtrArray *sites, const struct ranking *ranking,
-		     struct name_tree *tree, GArray *paths)
+int64_t export_paths(const struct snapshot *snap, const struct report_options *options, struct name_tree *tree,
+		     GArray *paths)
 {
+	const struct report_options chosen = of_one_heap(snap, options);
+	g_auto(site_filter) filter = site_filter_new(snap, &chosen);
+	name_tree_update(tree, snap, SIZE_MAX);
+	bulk_make_room(paths, snap->sites->len);
+	struct weighted_path *first = (struct weighted_path *)g_array_set_size(paths, snap->sites->len)->data,
+			     *next = first;
 	int64_t total = 0;
-	name_tree_update(tree, snap);
-	for (guint i = 0; i < sites->len; i++) {
-		const struct snapshot_site *site = sites->pdata[i];
-		struct weighted_path item = { name_tree_path(tree, site->node),
-					      ranking_measure(ranking, site) };
-		if (item.weight > 0 && item.weight <= INT64_MAX - total) {
-			g_array_append_val(paths, item);
-			total += item.weight;
+	for (guint i = 0; i < snap->sites->len; i++) {
+		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
+		int64_t weight = ranking_measure(options->ranking, site);
+		if (weight > 0 && weight <= INT64_MAX - total && site_filter_passes(&filter, site)) {
+			*next++ = (struct weighted_path){ name_tree_path(tree, site->node), weight };
+			total += weight;
 		}
 	}
+	g_array_set_size(paths, (guint)(next - first));
 	return total;
 }
 

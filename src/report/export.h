@@ -4,11 +4,12 @@
 #include "report/report.h"
 #include "snapshot/name_tree.h"
 
-/** The chosen sites of that heap, by rank. */
-GPtrArray *export_sites(const struct snapshot *snapshot, const struct report_options *options);
-
 /** Past the top sites, the smaller ones are summed by their innermost location, so that readers can cope. */
 #define SMALLER_SITES "[smaller sites]"
+
+/** The outermost frame of every stack of a sampled heap, in the formats that have no place for a remark. */
+#define ESTIMATED "[estimated from samples]"
+bool export_is_estimated(const struct snapshot *snapshot, const struct report_options *options);
 
 struct export_row {
 	uint64_t counters[SITE_TEMPORARY]; /* only those that add up mean anything */
@@ -22,9 +23,6 @@ GArray *export_rows(const struct snapshot *snapshot, const struct report_options
 void export_stack(const struct snapshot *snapshot, const struct export_row *row, GArray *frames);
 /** The `struct weighted_path` of each site that weighs anything. Returns their total. */
 int64_t export_paths(const struct snapshot *snapshot, const struct report_options *options,
-		     struct name_tree *tree, GArray *paths);
-/** The same for @sites, in any order. */
-int64_t export_weigh(const struct snapshot *snapshot, const GPtrArray *sites, const struct ranking *ranking,
 		     struct name_tree *tree, GArray *paths);
 /** For each path of @tree, its weight with that of all that it leads to. */
 int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths);

@@ -39,6 +39,9 @@ void report_jeprof(FILE *out, const struct snapshot *snap, const struct report_o
 		put_symbol(out, i, name);
 	}
 	put_symbol(out, rest, SMALLER_SITES);
+	bool is_estimated = export_is_estimated(snap, options);
+	if (is_estimated)
+		put_symbol(out, rest + 1, ESTIMATED);
 	// An interval of 0 keeps jeprof from scaling the figures up.
 	fputs("---\n--- heap\nheap_v2/0\n", out);
 	struct export_row total = { 0 };
@@ -51,6 +54,8 @@ void report_jeprof(FILE *out, const struct snapshot *snap, const struct report_o
 		export_stack(snap, row, stack);
 		if (row->is_sum || stack->len == 0)
 			g_array_append_val(stack, rest);
+		if (is_estimated)
+			g_array_append_vals(stack, &(uint32_t){ rest + 1 }, 1);
 		fputc('@', out);
 		for (guint depth = 0; depth < stack->len; depth++)
 			fprintf(out, " 0x%" PRIx64, address_of(g_array_index(stack, uint32_t, depth)));

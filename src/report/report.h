@@ -58,6 +58,25 @@ void report_metrics(FILE *out, const struct snapshot *snapshot);
 
 /* select.c */
 
+/** The sites that --filter and --heap leave. */
+typedef struct {
+	bool *nodes; /* NULL for all */
+	bool heaps[HEAP_KINDS];
+} site_filter;
+
+site_filter site_filter_new(const struct snapshot *snapshot, const struct report_options *options);
+
+static inline bool site_filter_passes(const site_filter *filter, const struct snapshot_site *site)
+{
+	return filter->heaps[site->heap] && (!filter->nodes || filter->nodes[site->node]);
+}
+
+static inline void site_filter_clear(site_filter *filter)
+{
+	g_free(filter->nodes);
+}
+G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(site_filter, site_filter_clear)
+
 /** Whether a snapshot with @facts has measured @counter. */
 bool report_measures(const json_t *facts, enum site_counter counter);
 /** Fails if it has not measured what @options ask for. */

@@ -113,6 +113,15 @@ bool *report_match_nodes(const struct snapshot *snap, const char *filter)
 	return nodes;
 }
 
+site_filter site_filter_new(const struct snapshot *snap, const struct report_options *options)
+{
+	site_filter filter = { .nodes = options->filter ? report_match_nodes(snap, options->filter) : NULL };
+	for (size_t kind = 0; kind < HEAP_KINDS && snap->heap_names[kind]; kind++)
+		filter.heaps[kind] =
+			!options->heap || g_ascii_strcasecmp(options->heap, snap->heap_names[kind]) == 0;
+	return filter;
+}
+
 /** Lower keys come first. */
 struct ranked {
 	uint64_t key, next_key;
@@ -167,19 +176,16 @@ static void sort_all(GArray *array)
 
 GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
 {
-	g_autofree bool *matches = options->filter ? report_match_nodes(snap, options->filter) : NULL;
+	g_auto(site_filter) filter = site_filter_new(snap, options);
 	g_autoptr(GArray) array = g_array_new(FALSE, FALSE, sizeof(struct ranked));
 	bulk_make_room(array, snap->sites->len);
 	struct ranked *ranked = (struct ranked *)g_array_set_size(array, snap->sites->len)->data;
 	struct ranking ranking = *options->ranking;
 	ranking.is_growth &= !snap->older;
-	bool wanted[HEAP_KINDS] = { false };
-	for (size_t kind = 0; kind < HEAP_KINDS && snap->heap_names[kind]; kind++)
-		wanted[kind] = !options->heap || g_ascii_strcasecmp(options->heap, snap->heap_names[kind]) == 0;
 	guint count = 0;
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
-		if (wanted[site->heap] && (!matches || matches[site->node]))
+		if (site_filter_passes(&filter, site))
 			ranked[count++] =
 				(struct ranked){ (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
 						 ~site->counters[SITE_BYTES], i, site->heap };

@@ -119,7 +119,7 @@ struct snapshot *snapshot_diff(struct snapshot *older, struct snapshot *newer)
 	uint32_t node_shift = adopt_stacks(newer, older);
 	struct name_tree tree;
 	name_tree_init(&tree, name_frame, same_builds);
-	name_tree_update(&tree, newer);
+	name_tree_update(&tree, newer, SIZE_MAX);
 	g_autoptr(GArray) matches = g_array_new(FALSE, FALSE, sizeof(struct match));
 	bulk_make_room(matches, MAX(older->sites->len, newer->sites->len));
 	for (int is_newer = 0; is_newer < 2; is_newer++) {

@@ -1,5 +1,8 @@
 #include "snapshot/name_tree.h"
 
+/** What naming a frame costs. */
+enum { NODES_FOR_A_NAME = 20 };
+
 void name_tree_init(struct name_tree *tree, frame_namer *namer, void *data)
 {
 	*tree = (struct name_tree){ .names = g_ptr_array_new_with_free_func(g_free),
@@ -21,9 +24,11 @@ void name_tree_clear(struct name_tree *tree)
 	g_array_unref(tree->node_paths);
 }
 
-void name_tree_update(struct name_tree *tree, const struct snapshot *snap)
+bool name_tree_update(struct name_tree *tree, const struct snapshot *snap, size_t limit)
 {
-	while (tree->frame_ids->len < snap->frames->len) {
+	for (size_t work = 0; tree->frame_ids->len < snap->frames->len; work += NODES_FOR_A_NAME) {
+		if (work >= limit)
+			return false;
 		g_autofree char *name = tree->namer(
 			tree->data, SNAPSHOT_ROW(snap, frames, snapshot_frame, tree->frame_ids->len));
 		uint32_t id = GPOINTER_TO_UINT(g_hash_table_lookup(tree->ids, name));
@@ -33,9 +38,9 @@ void name_tree_update(struct name_tree *tree, const struct snapshot *snap)
 		}
 		g_array_append_val(tree->frame_ids, id);
 	}
-	guint first = MAX(tree->node_paths->len, 1);
-	uint32_t *paths = (uint32_t *)g_array_set_size(tree->node_paths, snap->nodes->len)->data;
-	for (guint id = first; id < snap->nodes->len; id++) {
+	guint first = MAX(tree->node_paths->len, 1), end = first + (guint)MIN(snap->nodes->len - first, limit);
+	uint32_t *paths = (uint32_t *)g_array_set_size(tree->node_paths, end)->data;
+	for (guint id = first; id < end; id++) {
 		const struct snapshot_node *node = SNAPSHOT_ROW(snap, nodes, snapshot_node, id);
 		struct snapshot_location location =
 			*SNAPSHOT_ROW(snap, locations, snapshot_location, node->location);
@@ -45,6 +50,7 @@ void name_tree_update(struct name_tree *tree, const struct snapshot *snap)
 				&tree->paths, paths[id],
 				g_array_index(tree->frame_ids, uint32_t, location.first_frame + i));
 	}
+	return end == snap->nodes->len;
 }
 
 static void group_clear(void *group)
@@ -64,22 +70,26 @@ GArray *name_tree_group(const struct name_tree *tree, const GArray *paths)
 	GArray *groups = g_array_new(FALSE, FALSE, sizeof(struct path_group));
 	g_array_set_clear_func(groups, group_clear);
 	g_autofree uint32_t *places = g_new0(uint32_t, tree->names->len);
+	const struct weighted_path *items = (const struct weighted_path *)paths->data;
+	g_autofree uint32_t *counts = g_new0(uint32_t, tree->names->len);
+	for (guint i = 0; i < paths->len; i++)
+		counts[stack_tree_node(&tree->paths, items[i].path)->location]++;
 	for (guint i = 0; i < paths->len; i++) {
-		struct weighted_path item = g_array_index(paths, struct weighted_path, i);
-		const struct stack_node *node = stack_tree_node(&tree->paths, item.path);
+		const struct stack_node *node = stack_tree_node(&tree->paths, items[i].path);
 		if (!places[node->location]) {
-			g_array_append_vals(groups,
-					    &(struct path_group){ node->location, 0,
-								  g_array_new(FALSE, FALSE, sizeof item) },
-					    1);
-			places[node->location] = groups->len;
+			struct path_group made = { node->location, 0,
+						   g_array_new(FALSE, FALSE, sizeof *items) };
+			bulk_make_room(made.callers, counts[node->location]);
+			g_array_set_size(made.callers, node->location ? counts[node->location] : 0);
+			places[node->location] = g_array_append_val(groups, made)->len;
 		}
 		struct path_group *group =
 			&g_array_index(groups, struct path_group, places[node->location] - 1);
-		group->weight += item.weight;
-		item.path = node->parent;
+		group->weight += items[i].weight;
 		if (node->location)
-			g_array_append_val(group->callers, item);
+			g_array_index(group->callers, struct weighted_path,
+				      group->callers->len - counts[node->location]--) =
+				(struct weighted_path){ node->parent, items[i].weight };
 	}
 	g_array_sort(groups, heaviest_first);
 	return groups;

@@ -17,8 +17,9 @@ struct name_tree {
 
 void name_tree_init(struct name_tree *tree, frame_namer *namer, void *data);
 void name_tree_clear(struct name_tree *tree);
-/** Takes in the frames and nodes that @snapshot has gained since the last call. */
-void name_tree_update(struct name_tree *tree, const struct snapshot *snapshot);
+/** Takes in the frames and nodes that @snapshot has gained since the last call, or about @limit of them.
+ * Returns whether that was all. */
+bool name_tree_update(struct name_tree *tree, const struct snapshot *snapshot, size_t limit);
 static inline uint32_t name_tree_path(const struct name_tree *tree, uint32_t node)
 {
 	return g_array_index(tree->node_paths, uint32_t, node);

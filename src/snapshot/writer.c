@@ -149,7 +149,7 @@ struct writer *writer_new(void)
 void writer_flush(struct writer *writer)
 {
 	if (writer->thread)
-		g_thread_pool_free(g_steal_pointer(&writer->thread), FALSE, TRUE);
+		helper_finish(g_steal_pointer(&writer->thread));
 }
 
 void writer_free(struct writer *writer)

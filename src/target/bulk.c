@@ -7,7 +7,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { HUGE_PAGE_BYTES = 2 << 20, MAX_DIGIT_BITS = 11, FEW_ROWS = 16 };
+enum {
+	HUGE_PAGE_BYTES = 2 << 20,
+	MAX_DIGIT_BITS = 11,
+	FEW_ROWS = 16,
+	SPARE_ROWS = 1 << 15,
+	PREFETCHED_WORDS = 12
+};
 
 void prefer_huge_pages(void *start, size_t size_bytes)
 {
@@ -46,9 +52,21 @@ static void insert_rows(uint64_t *to, const uint64_t *from, size_t count, size_t
 	}
 }
 
-/** By the highest digit first, so that the rest is done within the cache. With @moves, they end up in @spare.
- */
-static void sort_rows(uint64_t *rows, uint64_t *spare, size_t count, size_t words, bool moves)
+/** Rows grouped by the highest digit in which their keys differ, so that the rest is done within the cache. */
+struct groups {
+	uint64_t least;
+	unsigned shift;
+	size_t count;
+	guint starts[(1 << MAX_DIGIT_BITS) + 1];
+};
+
+static inline size_t group_of(const struct groups *groups, const uint64_t *row)
+{
+	return (*row - groups->least) >> groups->shift;
+}
+
+/** False if the rows are in order already. */
+static bool find_groups(const uint64_t *rows, size_t count, size_t words, struct groups *groups)
 {
 	uint64_t least = UINT64_MAX, most = 0;
 	bool is_sorted = true;
@@ -57,29 +75,40 @@ static void sort_rows(uint64_t *rows, uint64_t *spare, size_t count, size_t word
 		least = MIN(least, rows[i * words]);
 		most = MAX(most, rows[i * words]);
 	}
-	if (is_sorted || count <= FEW_ROWS) {
-		if (!is_sorted)
+	if (is_sorted)
+		return false;
+	unsigned span_bits = g_bit_storage(most - least);
+	groups->least = least;
+	groups->shift = span_bits - MIN(MIN(g_bit_storage(count), MAX_DIGIT_BITS), span_bits);
+	groups->count = group_of(groups, &most) + 1;
+	memset(groups->starts, 0, (groups->count + 1) * sizeof *groups->starts);
+	for (size_t i = 0; i < count; i++)
+		groups->starts[group_of(groups, rows + i * words) + 1]++;
+	for (size_t group = 1; group <= groups->count; group++)
+		groups->starts[group] += groups->starts[group - 1];
+	return true;
+}
+
+/** With @moves, they end up in @spare. */
+static void sort_rows(uint64_t *rows, uint64_t *spare, size_t count, size_t words, bool moves)
+{
+	struct groups groups;
+	bool is_few = count <= FEW_ROWS;
+	if (is_few || !find_groups(rows, count, words, &groups)) {
+		if (is_few)
 			insert_rows(spare, rows, count, words);
-		if (is_sorted == moves)
+		if (is_few != moves)
 			memcpy(moves ? spare : rows, moves ? rows : spare, count * words * sizeof *rows);
 		return;
 	}
-	unsigned span_bits = g_bit_storage(most - least), bits = MIN(g_bit_storage(count), MAX_DIGIT_BITS);
-	unsigned shift = span_bits - MIN(bits, span_bits);
-	size_t digits = ((most - least) >> shift) + 1;
-	guint places[(1 << MAX_DIGIT_BITS) + 1];
-	memset(places, 0, (digits + 1) * sizeof *places);
+	guint *next = groups.starts;
 	for (size_t i = 0; i < count; i++)
-		places[((rows[i * words] - least) >> shift) + 1]++;
-	for (size_t digit = 1; digit < digits; digit++)
-		places[digit] += places[digit - 1];
-	for (size_t i = 0; i < count; i++)
-		copy_row(spare + places[(rows[i * words] - least) >> shift]++ * words, rows + i * words, words);
-	for (size_t digit = 0, start = 0; digit < digits; start = places[digit++]) {
-		if (places[digit] - start > 1)
-			sort_rows(spare + start * words, rows + start * words, places[digit] - start, words,
+		copy_row(spare + next[group_of(&groups, rows + i * words)]++ * words, rows + i * words, words);
+	for (size_t group = 0, start = 0; group < groups.count; start = next[group++]) {
+		if (next[group] - start > 1)
+			sort_rows(spare + start * words, rows + start * words, next[group] - start, words,
 				  !moves);
-		else if (places[digit] > start && !moves)
+		else if (next[group] > start && !moves)
 			copy_row(rows + start * words, spare + start * words, words);
 	}
 }
@@ -87,7 +116,45 @@ static void sort_rows(uint64_t *rows, uint64_t *spare, size_t count, size_t word
 void bulk_sort(GArray *array)
 {
 	size_t row_bytes = g_array_get_element_size(array);
-	g_autofree uint64_t *spare = g_malloc_n(array->len, row_bytes);
-	prefer_huge_pages(spare, array->len * row_bytes);
+	g_autofree uint64_t *spare = g_malloc_n(array->len + 1, row_bytes);
+	bulk_prefer_huge_block(spare);
 	sort_rows((uint64_t *)array->data, spare, array->len, row_bytes / sizeof *spare, false);
+}
+
+static void sort_in_place(uint64_t *rows, uint64_t *spare, size_t count, size_t words)
+{
+	struct groups groups;
+	if (count <= SPARE_ROWS) {
+		sort_rows(rows, spare, count, words, false);
+		return;
+	}
+	if (!find_groups(rows, count, words, &groups))
+		return;
+	guint next[G_N_ELEMENTS(groups.starts)];
+	memcpy(next, groups.starts, groups.count * sizeof *next);
+	// Each swap puts one row in its place. Leaving the other for a later round keeps the swaps independent.
+	for (size_t left = count; left > 0;) {
+		for (size_t group = 0; group < groups.count; group++) {
+			for (size_t at = next[group]; at < groups.starts[group + 1]; at++, left--) {
+				uint64_t *row = rows + at * words,
+					 *place = rows + next[group_of(&groups, row)]++ * words;
+				__builtin_prefetch(place + PREFETCHED_WORDS);
+				for (size_t i = 0; i < words; i++) {
+					uint64_t word = row[i];
+					row[i] = place[i];
+					place[i] = word;
+				}
+			}
+		}
+	}
+	for (size_t group = 0; group < groups.count; group++)
+		sort_in_place(rows + groups.starts[group] * words, spare,
+			      groups.starts[group + 1] - groups.starts[group], words);
+}
+
+void bulk_sort_unstably(GArray *array)
+{
+	size_t row_bytes = g_array_get_element_size(array);
+	g_autofree uint64_t *spare = g_malloc_n(SPARE_ROWS, row_bytes);
+	sort_in_place((uint64_t *)array->data, spare, array->len, row_bytes / sizeof *spare);
 }

@@ -12,3 +12,5 @@ void bulk_prefer_huge_block(void *block);
 void bulk_make_room(GArray *array, size_t count);
 /** Sorts rows by the uint64_t with which each starts. It is stable. */
 void bulk_sort(GArray *array);
+/** The same, with no memory for a second copy. */
+void bulk_sort_unstably(GArray *array);

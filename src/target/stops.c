@@ -24,17 +24,6 @@ void targets_await_exit(pid_t pid, int *status)
 	awaited.status = status;
 }
 
-GThreadPool *helper_thread_new(GFunc do_job, void *data)
-{
-	// A new thread starts with its maker's mask.
-	sigset_t all, before;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	GThreadPool *thread = g_thread_pool_new(do_job, data, 1, TRUE, NULL);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	return thread;
-}
-
 child_signal_guard child_signal_block(void)
 {
 	sigset_t child, before;

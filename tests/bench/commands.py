@@ -62,9 +62,11 @@ def dashboard():
         row("share of a core while redis is idle", f"{(time.clock_gettime(clock) - began) / 5:.1%}")
         run(*TMUX, "send-keys", "q")
         wait_until(lambda: run(*TMUX, "has-session", check=False).returncode)
-        run(*traced([built(HERE.parent / "fixtures/brancher.c"), 1000000, "keep"]))
+        run(*traced([built(HERE.parent / "fixtures/brancher.c"), 1000000, "keep"], "--interval=500ms"))
         row("`view` opens a million stacks", until_shown("TOP SITES", *window, MEMSPY, "view", "run.memspy"))
-        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("4", "COMMITTED"), ("1", "TOP SITES")):
+        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("3", "GROWTH/MIN"),
+                          ("4", "COMMITTED"), ("1", "TOP SITES")):
+            time.sleep(0.3)
             row(f"key `{key}` there, until \"{text}\"", until_shown(text, "send-keys", key))
 
 

@@ -55,6 +55,18 @@ TEST(operations_stay_exact_and_the_rest_is_not_guessed)
 	assert_refusal(MEMSPY("report", "--by=pinned", RECORDING), 125, "sampl");
 }
 
+TEST(every_output_says_that_it_is_estimated)
+{
+	static const char *const formats[] = { "text", "folded", "jeprof", "flamegraph",
+					       "html", "massif", "trace" };
+	sample(1, "leak 2000 50000");
+	for (size_t i = 0; i < G_N_ELEMENTS(formats); i++)
+		assert_contains(FINISH(MEMSPY("report", "--format", formats[i], RECORDING), 0)->out->str,
+				"estimated");
+	assert_contains(FINISH(MEMSPY("diff", RECORDING, text_of("./%s", RECORDING)), 0)->out->str,
+			"estimated");
+}
+
 static void require_plain_build(void)
 {
 	require("! grep -q __asan_init \"$MEMSPY\"",
@@ -88,6 +100,7 @@ int main(void)
 		CASE(estimates_are_unbiased_at_every_size),
 		CASE(a_reallocated_sample_is_freed),
 		CASE(operations_stay_exact_and_the_rest_is_not_guessed),
+		CASE(every_output_says_that_it_is_estimated),
 		CASE(stacks_with_no_live_block_are_dropped_at_the_limit),
 		CASE(when_nothing_can_be_dropped_it_saves_and_detaches),
 	};

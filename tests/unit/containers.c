@@ -78,6 +78,44 @@ TEST(the_stack_tree_has_one_node_for_each_path)
 	stack_tree_clear(&tree);
 }
 
+struct row {
+	uint64_t key, number;
+};
+
+static int by_key(const void *left, const void *right)
+{
+	uint64_t a = ((const struct row *)left)->key, b = ((const struct row *)right)->key;
+	return (a > b) - (a < b);
+}
+
+TEST(bulk_sorts_agree_with_a_merge_sort)
+{
+	for (guint32 seed = 0; seed < 60; seed++) {
+		g_autoptr(GRand) random = g_rand_new_with_seed(seed);
+		g_autoptr(GArray) rows = g_array_new(FALSE, FALSE, sizeof(struct row));
+		for (uint64_t number = 0; number < (uint64_t)seed * seed * seed / 2; number++) {
+			// Clusters that are far apart, with many equal keys in some.
+			uint64_t key = (uint64_t)g_rand_int_range(random, 0, 3) << 62 |
+				       g_rand_int(random) >> seed * 7 % 32;
+			g_array_append_vals(rows, &(struct row){ seed % 5 ? key : number / 3, number }, 1);
+		}
+		g_autoptr(GArray) stable = g_array_copy(rows);
+		g_autoptr(GArray) unstable = g_array_copy(rows);
+		g_autoptr(GArray) expected = g_array_copy(rows);
+		g_array_sort(expected, by_key);
+		bulk_sort(stable);
+		bulk_sort_unstably(unstable);
+		assert_memory_equal(stable->data, expected->data, rows->len * sizeof(struct row));
+		for (guint i = 0; i < rows->len; i++) {
+			struct row row = g_array_index(unstable, struct row, i),
+				   *original = &g_array_index(rows, struct row, row.number);
+			assert_int_equal(row.key, g_array_index(expected, struct row, i).key);
+			assert_memory_equal(&row, original, sizeof row);
+			original->number = UINT64_MAX;
+		}
+	}
+}
+
 TEST(a_range_set_is_an_array_of_owners)
 {
 	enum { SPACE = 200 };
@@ -117,7 +155,7 @@ TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
 			};
 		}
 		for (size_t i = 0; i < BLOCKS; i++)
-			g_array_append_val(graph.nodes, blocks[i * 7 % BLOCKS]);
+			graph_add(&graph, blocks[i * 7 % BLOCKS].start, blocks[i * 7 % BLOCKS].size_bytes, 1);
 		graph_arrange(&graph);
 		for (uint32_t i = 0; i < BLOCKS; i++) {
 			assert_int_equal(graph_find(&graph, blocks[i].start), i);
@@ -133,6 +171,7 @@ int main(void)
 	const struct CMUnitTest cases[] = {
 		CASE(the_live_table_is_a_map_through_growing_and_splitting),
 		CASE(the_stack_tree_has_one_node_for_each_path),
+		CASE(bulk_sorts_agree_with_a_merge_sort),
 		CASE(a_range_set_is_an_array_of_owners),
 		CASE(the_graph_finds_each_block_by_its_edges_and_no_gap),
 	};
