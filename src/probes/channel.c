@@ -124,7 +124,7 @@ static bool map_into_target(struct channel *channel, struct target *target, stru
 	}
 	remote_addr base = channel->base;
 	uint64_t shared_bytes = channel->file_bytes - SHARED_AT;
-	remote_addr gate = base + SHARED_AT;
+	const uint64_t gate = 1;
 	if (!changes_note_mapping(made, target, CHANGE_DATA,
 				  (struct remote_range){ base, base + channel->file_bytes }, error) ||
 	    !changes_note_mapping(made, target, CHANGE_CODE, channel_code(channel), error) ||

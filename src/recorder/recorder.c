@@ -19,7 +19,10 @@ static inline struct recorder_slot *slot_acquire(struct recorder_shared *shared,
 	uint64_t key = recorder_key(unlikely(peek(shared->keyed_by_tid))
 					    ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
 					    : arch_thread_pointer());
-	const struct recorder_seat *seat = &shared->seats[peek(shared->hints[recorder_hint_index(key)])];
+	// The first thread to allocate is often the only one, and need not wait for a hint to be loaded.
+	const struct recorder_seat *seat = shared->seats;
+	if (peek(seat->key) != key)
+		seat += peek(shared->hints[recorder_hint_index(key)]);
 	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
 	if (unlikely(peek(seat->key) != key || slot->own.busy_at))
 		slot = slot_find(shared, key, (uint64_t)call);

@@ -16,13 +16,14 @@
 #pragma GCC visibility push(hidden)
 
 /** Alone in a private page that a fork wipes, so that a child finds the recorder off. */
-extern struct recorder_shared *volatile recorder_gate;
+extern volatile uint64_t recorder_gate;
+extern struct recorder_shared recorder_memory;
 
 /** NULL when calls are only to be passed on. */
 static inline struct recorder_shared *recorder_if_on(void)
 {
-	struct recorder_shared *shared = recorder_gate;
-	return likely(shared && (peek(shared->owner) & FUTEX_TID_MASK)) ? shared : NULL;
+	return likely(recorder_gate && (peek(recorder_memory.owner) & FUTEX_TID_MASK)) ? &recorder_memory
+										       : NULL;
 }
 
 static inline size_t recorder_hint_index(uint64_t key)

@@ -19,9 +19,11 @@ struct walk {
 	uint32_t anchors; /* anchors that those depend on */
 	uint32_t fresh;
 	uint32_t fresh_anchors;
-	bool own_stack;
-	bool memorable;
-	bool inner; /* it goes on through other probed calls, and keeps the allocator's frames */
+	// Whole words: gcc spills a bool as a byte and loads a word, which waits for all of the program's
+	// stores.
+	uint32_t own_stack;
+	uint32_t memorable;
+	uint32_t inner; /* it goes on through other probed calls, and keeps the allocator's frames */
 };
 
 static inline uint64_t word_at(remote_addr address)
@@ -198,7 +200,7 @@ static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shar
 			return walk_give_up(walk, locations, LOCATION_TOO_DEEP);
 		slot->fresh_frames[walk->fresh] = (struct recorder_frame){ walk->sp, pc };
 		locations[walk->fresh] = rule.location;
-		walk->fresh += likely(walk->fresh) || !rule.plumbing || walk->inner;
+		walk->fresh += (walk->fresh | (rule.plumbing ^ 1U) | walk->inner) != 0;
 
 		remote_addr cfa = walk->sp + rule.offset;
 		if (rule.kind != RULE_FROM_SP) {
