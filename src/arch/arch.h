@@ -70,7 +70,7 @@ void arch_injector_aim(struct arch_regs *regs, remote_addr injector, const struc
 		       bool opens, int open_fd);
 
 /** Code that repeats a system call, adds an earlier result to its own, and goes on behind the first call. */
-enum { ARCH_CONTINUATION_BYTES = 32, ARCH_CONTINUATION_SPARE_BYTES = 256 };
+enum { ARCH_CONTINUATION_BYTES = 32, ARCH_CONTINUATION_SPARE_BYTES = 320 };
 extern const uint8_t arch_continuation_code[ARCH_CONTINUATION_BYTES];
 
 /** What that keeps on the stack. */

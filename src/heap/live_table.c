@@ -2,13 +2,17 @@
 
 enum { FIRST_BITS = 10, DIRECTORY_SIZE = 1 << LIVE_DIRECTORY_BITS };
 
-/** A small table is kept sparse, for speed; a large one dense, for memory. */
-static struct live_shard *shard_new(const struct live_table *table, size_t size, uint32_t depth)
+/**
+ * A small table is kept sparse, for speed; a large one dense, for memory. Shards fill at one pace, so each has
+ * a limit of its own, by its place @first in the directory: otherwise all would split at once.
+ */
+static struct live_shard *shard_new(const struct live_table *table, size_t first, size_t size, uint32_t depth)
 {
 	struct live_shard *shard = g_new0(struct live_shard, 1);
 	segment_grow(&shard->entries, size * sizeof(struct live_entry));
 	shard->mask = (uint32_t)(size - 1);
-	shard->room = (uint32_t)(size >> table->shard_bits ? size / 5 * 4 : size / 4);
+	shard->room = (uint32_t)(size >> table->shard_bits ? size * 17 / 20 - size * first / DIRECTORY_SIZE / 4
+							   : size / 4);
 	shard->depth = depth;
 	return shard;
 }
@@ -33,7 +37,7 @@ static void install(struct live_table *table, size_t first, struct live_shard *s
 void live_table_init(struct live_table *table, unsigned shard_bits)
 {
 	table->shard_bits = shard_bits;
-	install(table, 0, shard_new(table, 1ULL << MIN(FIRST_BITS, shard_bits), 0));
+	install(table, 0, shard_new(table, 0, 1ULL << MIN(FIRST_BITS, shard_bits), 0));
 }
 
 void live_table_copy(struct live_table *copy, const struct live_table *table)
@@ -62,10 +66,11 @@ void live_table_make_room(struct live_table *table, struct live_shard *full)
 	while (table->directory[first] != full)
 		first++;
 	if (size >> table->shard_bits && full->depth < LIVE_DIRECTORY_BITS) {
-		install(table, first, shard_new(table, size, full->depth + 1));
-		install(table, first + span_of(full) / 2, shard_new(table, size, full->depth + 1));
+		install(table, first, shard_new(table, first, size, full->depth + 1));
+		size_t second = first + span_of(full) / 2;
+		install(table, second, shard_new(table, second, size, full->depth + 1));
 	} else {
-		install(table, first, shard_new(table, 2 * size, full->depth));
+		install(table, first, shard_new(table, first, 2 * size, full->depth));
 	}
 	const struct live_entry *entries = full->entries.base;
 	for (size_t i = 0; i < size; i++)

@@ -9,7 +9,7 @@
 
 #define LIVE_VALUE_MASK ((1ULL << 48) - 1)
 
-enum { LIVE_DIRECTORY_BITS = 10, LIVE_SHARD_BITS = 21 };
+enum { LIVE_DIRECTORY_BITS = 10, LIVE_SHARD_BITS = 20 };
 
 struct live_block {
 	uint64_t size_bytes; /* at most LIVE_VALUE_MASK */

@@ -4,6 +4,8 @@
 
 enum { MAX_INSERTED = 500 };
 
+#define NO_SITE UINT32_MAX
+
 const struct ranking rankings[] = {
 	{ "live", "live bytes", "live_bytes", SITE_LIVE_BYTES, false, false },
 	{ "total", "bytes allocated in all", "bytes", SITE_BYTES, false, false },
@@ -140,24 +142,28 @@ static inline int compare_ranked(const struct ranked *a, const struct ranked *b)
 	return a->index < b->index ? -1 : 1;
 }
 
-/** Moves the first @top of each heap to the front, in order, for much less than a whole sort. */
-static void move_leaders_first(struct ranked *ranked, guint count, size_t top)
+/** The first so many of each heap, in order, for much less than a whole sort. */
+struct leaders {
+	struct ranked *rows;
+	guint count, counts[HEAP_KINDS], ends[HEAP_KINDS];
+};
+
+/** Returns the index of the site that is left out, or NO_SITE. */
+static inline uint32_t offer(struct leaders *leaders, struct ranked next, size_t top)
 {
-	guint kept = 0, counts[HEAP_KINDS] = { 0 }, ends[HEAP_KINDS] = { 0 };
-	for (guint i = 0; i < count; i++) {
-		struct ranked next = ranked[i];
-		bool is_full = counts[next.heap] == top;
-		if (is_full && compare_ranked(&next, &ranked[ends[next.heap] - 1]) > 0)
-			continue;
-		guint at = is_full ? ends[next.heap] - 1 : kept++;
-		ranked[i] = ranked[at];
-		for (; at > 0 && compare_ranked(&next, &ranked[at - 1]) < 0; at--)
-			ranked[at] = ranked[at - 1];
-		ranked[at] = next;
-		counts[next.heap] += !is_full;
-		for (size_t kind = next.heap; !is_full && kind < HEAP_KINDS; kind++)
-			ends[kind]++;
-	}
+	struct ranked *rows = leaders->rows;
+	bool is_full = leaders->counts[next.heap] == top;
+	if (is_full && compare_ranked(&next, &rows[leaders->ends[next.heap] - 1]) > 0)
+		return next.index;
+	guint at = is_full ? leaders->ends[next.heap] - 1 : leaders->count++;
+	uint32_t left_out = is_full ? rows[at].index : NO_SITE;
+	for (; at > 0 && compare_ranked(&next, &rows[at - 1]) < 0; at--)
+		rows[at] = rows[at - 1];
+	rows[at] = next;
+	leaders->counts[next.heap] += !is_full;
+	for (size_t kind = next.heap; !is_full && kind < HEAP_KINDS; kind++)
+		leaders->ends[kind]++;
+	return left_out;
 }
 
 /** As compare_ranked() would, by one stable sort for each key from the last to the first. */
@@ -177,25 +183,31 @@ static void sort_all(GArray *array)
 GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
 {
 	g_auto(site_filter) filter = site_filter_new(snap, options);
-	g_autoptr(GArray) array = g_array_new(FALSE, FALSE, sizeof(struct ranked));
-	bulk_make_room(array, snap->sites->len);
-	struct ranked *ranked = (struct ranked *)g_array_set_size(array, snap->sites->len)->data;
 	struct ranking ranking = *options->ranking;
 	ranking.is_growth &= !snap->older;
-	guint count = 0;
+	bool sorts_all = !options->top || options->top > MAX_INSERTED || snap->older;
+	guint room = sorts_all ? snap->sites->len : (guint)options->top * HEAP_KINDS;
+	g_autoptr(GArray) array = g_array_new(FALSE, FALSE, sizeof(struct ranked));
+	bulk_make_room(array, room);
+	struct leaders leaders = { .rows = (struct ranked *)g_array_set_size(array, room)->data };
+	GPtrArray *sites = g_ptr_array_sized_new(snap->sites->len + 1);
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
-		if (site_filter_passes(&filter, site))
-			ranked[count++] =
-				(struct ranked){ (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
-						 ~site->counters[SITE_BYTES], i, site->heap };
+		if (!site_filter_passes(&filter, site))
+			continue;
+		struct ranked next = { (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
+				       ~site->counters[SITE_BYTES], i, site->heap };
+		uint32_t left_out = sorts_all ? NO_SITE : offer(&leaders, next, options->top);
+		if (sorts_all)
+			leaders.rows[leaders.count++] = next;
+		if (left_out != NO_SITE)
+			sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, left_out);
 	}
-	if (options->top && options->top <= MAX_INSERTED && !snap->older)
-		move_leaders_first(ranked, count, options->top);
-	else
-		sort_all(g_array_set_size(array, count));
-	GPtrArray *sites = g_ptr_array_sized_new(count);
-	for (guint i = 0; i < count; i++)
-		sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, ranked[i].index);
+	if (sorts_all)
+		sort_all(g_array_set_size(array, leaders.count));
+	memmove(sites->pdata + leaders.count, sites->pdata, sites->len * sizeof *sites->pdata);
+	sites->len += leaders.count;
+	for (guint i = 0; i < leaders.count; i++)
+		sites->pdata[i] = SNAPSHOT_ROW(snap, sites, snapshot_site, leaders.rows[i].index);
 	return sites;
 }

@@ -6,45 +6,70 @@
 #include "target/thread.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+
+enum { MAX_PIECES = 16 };
 
 struct piece {
 	remote_addr start;
 	uint64_t size_bytes;
 };
 
+/** What is left to move, laid out as it goes onto the target's stack. */
 struct rest {
-	size_t count;
-	struct piece pieces[ARCH_CONTINUATION_SPARE_BYTES / sizeof(struct piece)];
+	struct piece pieces[MAX_PIECES];
+	struct msghdr message;
 };
+_Static_assert(sizeof(struct rest) <= ARCH_CONTINUATION_SPARE_BYTES, "it goes into the spare bytes");
+
+static bool waits_for_all(const struct arch_syscall *call)
+{
+	bool has_message = call->number == SYS_sendmsg || call->number == SYS_recvmsg;
+	uint32_t flags = (uint32_t)call->args[has_message ? 2 : 3] & ~(uint32_t)MSG_NOSIGNAL;
+	if (call->number == SYS_sendto || call->number == SYS_sendmsg)
+		return !(flags & ~(uint32_t)MSG_MORE);
+	if (call->number == SYS_recvfrom || call->number == SYS_recvmsg)
+		return flags == MSG_WAITALL;
+	return call->number == SYS_write || call->number == SYS_writev;
+}
+
+/** Lists all that @call was to move in @pieces, which has room for IOV_MAX, and returns how many they are. */
+static size_t list_pieces(const struct target *target, const struct arch_syscall *call, struct piece *pieces)
+{
+	struct piece list = pieces[0] = (struct piece){ call->args[1], call->args[2] };
+	if (call->number == SYS_sendmsg || call->number == SYS_recvmsg) {
+		struct msghdr message;
+		// Control data ends a read early by right; a write has sent its own with the first byte.
+		if (!target_read(target, call->args[1], &message, sizeof message, NULL) ||
+		    (call->number == SYS_recvmsg && (message.msg_control || (message.msg_flags & MSG_CTRUNC))))
+			return 0;
+		list = (struct piece){ (uintptr_t)message.msg_iov, message.msg_iovlen };
+	} else if (call->number != SYS_writev) {
+		return 1;
+	}
+	return list.size_bytes <= IOV_MAX &&
+			       target_read(target, list.start, pieces, list.size_bytes * sizeof *pieces, NULL)
+		       ? list.size_bytes
+		       : 0;
+}
 
 static bool find_rest(const struct target *target, const struct arch_regs *regs, struct rest *rest)
 {
 	struct arch_syscall call = arch_syscall_of(regs);
-	uint64_t flags = call.args[3];
-	*rest = (struct rest){ 1, { { call.args[1], call.args[2] } } };
-	if (arch_syscall_result(regs) <= 0)
-		return false;
-	if (call.number == SYS_writev) {
-		rest->count = call.args[2];
-		if (rest->count > G_N_ELEMENTS(rest->pieces) ||
-		    !target_read(target, call.args[1], rest->pieces, rest->count * sizeof *rest->pieces, NULL))
-			return false;
-	} else if (call.number != SYS_write &&
-		   (call.number != SYS_sendto || (flags & ~(uint64_t)(MSG_NOSIGNAL | MSG_MORE))) &&
-		   (call.number != SYS_recvfrom || (flags & ~(uint64_t)MSG_NOSIGNAL) != MSG_WAITALL)) {
-		return false;
-	}
+	struct piece pieces[IOV_MAX];
+	size_t count =
+		arch_syscall_result(regs) > 0 && waits_for_all(&call) ? list_pieces(target, &call, pieces) : 0;
 	uint64_t done_bytes = (uint64_t)arch_syscall_result(regs);
-	for (size_t i = 0; i < rest->count; done_bytes -= rest->pieces[i++].size_bytes) {
-		if (done_bytes < rest->pieces[i].size_bytes) {
-			rest->pieces[i].start += done_bytes;
-			rest->pieces[i].size_bytes -= done_bytes;
-			rest->count -= i;
-			memmove(rest->pieces, rest->pieces + i, rest->count * sizeof *rest->pieces);
-			return true;
+	for (size_t i = 0; i < count; done_bytes -= pieces[i++].size_bytes) {
+		if (done_bytes < pieces[i].size_bytes) {
+			pieces[i].start += done_bytes;
+			pieces[i].size_bytes -= done_bytes;
+			*rest = (struct rest){ .message.msg_iovlen = count - i };
+			memcpy(rest->pieces, pieces + i, MIN(count - i, MAX_PIECES) * sizeof *pieces);
+			return count - i <= MAX_PIECES;
 		}
 	}
 	return false;
@@ -52,7 +77,7 @@ static bool find_rest(const struct target *target, const struct arch_regs *regs,
 
 bool transfer_is_short(const struct target *target, const struct arch_regs *regs)
 {
-	return find_rest(target, regs, &(struct rest){ 0 });
+	return find_rest(target, regs, &(struct rest){ .message = { 0 } });
 }
 
 static bool is_blocking_stream(pid_t pid, int fd)
@@ -85,10 +110,13 @@ void transfer_continue(const struct thread *thread, struct arch_regs *regs)
 	if (!target_read(target, frame_at, &frame, sizeof frame, NULL))
 		return;
 	struct piece args = rest.pieces[0];
-	if (call.number == SYS_writev) {
-		memcpy(frame.spare, rest.pieces, sizeof frame.spare);
-		args = (struct piece){ frame_at + offsetof(struct arch_continuation, spare), rest.count };
-	}
+	remote_addr rest_at = frame_at + offsetof(struct arch_continuation, spare);
+	rest.message.msg_iov = GSIZE_TO_POINTER(rest_at);
+	memcpy(frame.spare, &rest, sizeof rest);
+	if (call.number == SYS_writev)
+		args = (struct piece){ rest_at, rest.message.msg_iovlen };
+	else if (call.number == SYS_sendmsg || call.number == SYS_recvmsg)
+		args = (struct piece){ rest_at + offsetof(struct rest, message), call.args[2] };
 	arch_continuation_aim(regs, target->continuation, args.start, args.size_bytes, &frame);
 	if (target_write(target, target->continuation, arch_continuation_code, ARCH_CONTINUATION_BYTES, NULL) &&
 	    target_write(target, frame_at, &frame, sizeof frame, NULL))

@@ -1,10 +1,11 @@
 """How long the user waits: for each command, export and key."""
 import json
+import statistics
 import subprocess as sp
 import time
 from pathlib import Path
 
-from timing import HERE, MEMSPY, built, medians, redis, report, row, run, running, table, traced, wait_until, workloads
+from timing import HERE, MEMSPY, built, cpu_seconds, medians, redis, report, row, run, running, table, traced, wait_until, workloads
 
 FORMATS = ("text", "json", "pprof", "folded", "flamegraph", "html", "massif", "jeprof", "trace")
 TMUX = ("tmux", "-f", "/dev/null", "-u", "-S", "tmux.sock")
@@ -46,7 +47,12 @@ def until_shown(text, *command):
     began = time.monotonic()
     run(*TMUX, *command)
     wait_until(lambda: text in run(*TMUX, "capture-pane", "-p").stdout)
-    return f"{(time.monotonic() - began) * 1000:.0f} ms"
+    return (time.monotonic() - began) * 1000
+
+
+def press(key, text):
+    time.sleep(0.3)
+    return until_shown(text, "send-keys", key)
 
 
 def dashboard():
@@ -54,20 +60,21 @@ def dashboard():
     with running(*TMUX, "-D"), redis() as server:
         wait_until(Path("tmux.sock").exists)
         window = ("new-session", "-d", "-x", 80, "-y", 24)
-        row("first screen after attaching to redis", until_shown("live blocks", *window, MEMSPY, "attach", "-o", "run.memspy", server.pid))
-        clock = (~int(run(*TMUX, "display", "-p", "#{pane_pid}").stdout) << 3) | 2
+        row("first screen after attaching to redis", f"{until_shown('live blocks', *window, MEMSPY, 'attach', '-o', 'run.memspy', server.pid):.0f} ms")
+        spy = int(run(*TMUX, "display", "-p", "#{pane_pid}").stdout)
         time.sleep(2)
-        began = time.clock_gettime(clock)
+        began = cpu_seconds(spy)
         time.sleep(5)
-        row("share of a core while redis is idle", f"{(time.clock_gettime(clock) - began) / 5:.1%}")
+        row("share of a core while redis is idle", f"{(cpu_seconds(spy) - began) / 5:.1%}")
         run(*TMUX, "send-keys", "q")
         wait_until(lambda: run(*TMUX, "has-session", check=False).returncode)
         run(*traced([built(HERE.parent / "fixtures/brancher.c"), 1000000, "keep"], "--interval=500ms"))
-        row("`view` opens a million stacks", until_shown("TOP SITES", *window, MEMSPY, "view", "run.memspy"))
-        for key, text in (("2", "sites by live"), (">", "allocated in all"), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("3", "GROWTH/MIN"),
-                          ("4", "COMMITTED"), ("1", "TOP SITES")):
-            time.sleep(0.3)
-            row(f"key `{key}` there, until \"{text}\"", until_shown(text, "send-keys", key))
+        row("`view` opens a million stacks", f"{until_shown('TOP SITES', *window, MEMSPY, 'view', 'run.memspy'):.0f} ms")
+        keys = (("2", "sites by"), (">", None), ("t", "WHAT CALLS IT"), ("t", "WHAT IT CALLS"), ("t", "The top 500"), ("3", "GROWTH/MIN"),
+                ("4", "COMMITTED"), ("1", "TOP SITES"))
+        rounds = [[press(key, text or order) for key, text in keys] for order in ("allocated in all", "number of allocations", "largest block")]
+        for (key, text), times in zip(keys, zip(*rounds)):
+            row(f"key `{key}` there, until \"{text or 'the next order'}\"", f"{statistics.median(times):.0f} ms (at most {max(times):.0f})")
 
 
 SECTIONS = (reports, readings, dashboard)

@@ -4,14 +4,15 @@ import signal
 import statistics
 import subprocess as sp
 import time
+from pathlib import Path
 
-from timing import HERE, MEMSPY, built, medians, puppet, redis, report, row, run, running, table, traced, workloads
+from timing import HERE, MEMSPY, built, cpu_seconds, medians, puppet, redis, report, row, run, running, table, traced, workloads
 
 JEMALLOC = ["env", "LD_PRELOAD=libjemalloc.so.2"]
 PROFILING = "MALLOC_CONF=prof:true,lg_prof_sample:19"
 
 
-def exact(prefix=(), runs=3):
+def exact(prefix=(), runs=5):
     table("workload", "allocations", "native", "memspy adds", "heaptrack adds", "ratio", "CPU ratio", "memspy's memory", "heaptrack's")
     ratios = []
     for name, argv in workloads().items():
@@ -26,13 +27,13 @@ def exact(prefix=(), runs=3):
 
 
 def one_core():
-    exact(("taskset", "-c", "0"), runs=1)
+    exact(("taskset", "-c", "0"), runs=3)
 
 
 def sampled():
     table("workload", "native", "--sample 512k adds", "jemalloc's profiler adds")
     for name, argv in workloads().items():
-        native, ours, plain, peer = medians(argv, traced(argv, "--sample=512k"), [*JEMALLOC, *argv], [*JEMALLOC, PROFILING, *argv])
+        native, ours, plain, peer = medians(argv, traced(argv, "--sample=512k"), [*JEMALLOC, *argv], [*JEMALLOC, PROFILING, *argv], runs=7)
         row(name, f"{native.wall:.2f} s", f"{(ours.wall - native.wall) * 1000:.0f} ms ({ours.wall / native.wall - 1:+.0%})",
             f"{(peer.wall - plain.wall) * 1000:.0f} ms ({peer.wall / plain.wall - 1:+.0%})")
 
@@ -44,10 +45,9 @@ def request_time(prefix, options):
         attach = (MEMSPY, "attach", "--batch", "-o", "run.memspy", *options, server.pid) if options else ("echo",)
         with running(*attach, stderr=sp.PIPE) as spy:
             spy.stderr.readline()
-            clock = (~server.pid << 3) | 2
-            began = time.clock_gettime(clock)
+            began = cpu_seconds(server.pid)
             run("redis-benchmark", "-s", "redis.sock", "-n", count // 2, "-r", 100000, "-t", "set,get")
-            used = time.clock_gettime(clock) - began
+            used = cpu_seconds(server.pid) - began
             spy.send_signal(signal.SIGINT)
             spy.communicate()
     return used / count * 1e6
@@ -56,29 +56,50 @@ def request_time(prefix, options):
 def service():
     ways = {"alone": ((), ()), "memspy attach": ((), ["--probes=jump"]), "memspy attach --sample 512k": ((), ["--sample=512k"]),
             "jemalloc's profiler": (("env", PROFILING), ())}
-    rounds = [[request_time(*way) for way in ways.values()] for _ in range(5)]
+    rounds = [[request_time(*way) for way in ways.values()] for _ in range(11)]
     times = [sorted(column) for column in zip(*rounds)]
     table("redis", "CPU for a request, median", "range", "added")
     for name, column in zip(ways, times):
-        row(name, f"{column[2]:.2f} us", f"{column[0]:.2f}-{column[-1]:.2f}", f"{column[2] / times[0][2] - 1:+.1%}")
+        row(name, f"{statistics.median(column):.2f} us", f"{column[0]:.2f}-{column[-1]:.2f}", f"{statistics.median(column) / statistics.median(times[0]) - 1:+.1%}")
 
 
 def scale():
-    table("load", "time", "memspy's memory", "each")
-    brancher, churn = built(HERE.parent / "fixtures/brancher.c"), workloads()["churn"]
-    for count in (200000, 2000000):
-        (ours,) = medians(traced([brancher, count]), runs=1)
-        used = report()["capture"]["own_memory_bytes"]
-        row(f"{count:,} stacks, about twice as many nodes", f"{ours.wall:.1f} s", f"{used / 2**20:.0f} MiB", f"{used / count:.0f} B a stack")
-    for count in (5000000, 50000000):
-        (ours,) = medians(traced([built(HERE / "workloads/hoard.c"), count]), runs=1)
-        used = report()["capture"]["own_memory_bytes"]
-        row(f"{count:,} live blocks", f"{ours.wall:.1f} s", f"{used / 2**20:.0f} MiB", f"{used / count:.0f} B a block")
+    table("load", "time", "memspy's memory", "each", "longest wait in malloc")
+    for source, counts, unit in ((HERE.parent / "fixtures/brancher.c", (500000, 5000000), "stacks, with two nodes each"),
+                                 (HERE / "workloads/hoard.c", (5000000, 50000000), "live blocks")):
+        for count in counts:
+            program = built(source, "-D_GNU_SOURCE=", "-include", HERE / "workloads/stall.h")
+            began = time.monotonic()
+            stall = run(*traced([program, count])).stdout.split()[-1]
+            took, used = time.monotonic() - began, report()["capture"]["own_memory_bytes"]
+            row(f"{count:,} {unit}", f"{took:.1f} s", f"{used / 2**20:.0f} MiB", f"{used / count:.0f} B", f"{stall} ms")
     for count in (50000000, 500000000):
-        (ours,) = medians(traced([*churn, count]), runs=1)
+        (ours,) = medians(traced([*workloads()["churn"], count]), runs=1)
         capture = report()["capture"]
         row(f"{capture['events']:,} events", f"{ours.wall:.1f} s", f"{capture['own_memory_bytes'] / 2**20:.0f} MiB",
-            f"{ours.wall / capture['events'] * 1e9:.0f} ns an event")
+            f"{ours.wall / capture['events'] * 1e9:.0f} ns", "")
+
+
+def standing():
+    table("attached to", "memspy's share of a core", "its memory", "its buffers in the target", "recording grows, each snapshot")
+
+    def watch(name, pid):
+        with running(MEMSPY, "attach", "--batch", "--interval=5s", "-o", "run.memspy", pid) as spy:
+            time.sleep(7.5)
+            began, size = cpu_seconds(spy.pid), Path("run.memspy").stat().st_size
+            time.sleep(10)
+            share, growth = (cpu_seconds(spy.pid) - began) / 10, (Path("run.memspy").stat().st_size - size) / 2
+            spy.send_signal(signal.SIGINT)
+            spy.wait()
+        facts = report()
+        row(name, f"{share:.1%}", f"{facts['capture']['own_memory_bytes'] / 2**20:.0f} MiB",
+            f"{facts['rss']['memspy_bytes'] / 2**20:.1f} MiB", f"{growth / 1024:.1f} KiB")
+
+    for count in (200, 2000):
+        with puppet(f"idle {count}") as target:
+            watch(f"{count:,} idle threads", target.pid)
+    with redis() as server, running("redis-benchmark", "-s", "redis.sock", "-l", "-r", 100000, "-t", "set,get"):
+        watch("redis under load", server.pid)
 
 
 def breakpoints():
@@ -108,4 +129,4 @@ def accuracy():
         row(name, f"{totals['calls']:,}", f"{totals['calls'] / calls - 1:+.4%}", f"{totals['bytes']:,}", f"{totals['bytes'] / size - 1:+.4%}")
 
 
-SECTIONS = (exact, one_core, sampled, service, scale, breakpoints, pauses, accuracy)
+SECTIONS = (exact, one_core, sampled, service, scale, standing, breakpoints, pauses, accuracy)

@@ -43,6 +43,10 @@ def cost(command):
     return Cost(time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
+def cpu_seconds(pid):
+    return time.clock_gettime((~pid << 3) | 2)
+
+
 def medians(*commands, runs=3):
     """The Cost of each command with all that it starts; memory is that of the largest process."""
     rounds = [[cost(command) for command in commands] for _ in range(runs)]
@@ -50,7 +54,7 @@ def medians(*commands, runs=3):
 
 
 def built(source, *options):
-    out = Path(source.stem + "".join(options)).resolve()
+    out = Path(source.stem + "".join(Path(option).stem for option in options)).resolve()
     if not out.exists():
         compiler = ("rustc", "-O", "-g") if source.suffix == ".rs" else ("cc", "-O2", "-g", "-pthread")
         run(*compiler, source, "-o", out, *options)

@@ -28,8 +28,9 @@ static void open_up_for_nobody(void)
 
 TEST(a_blocked_transfer_is_not_cut_short)
 {
-	for (int i = 0; i < 2; i++) {
-		struct process *target = puppet_ready(START(hazards_path(), i ? "write" : "receive"));
+	static const char *const calls[] = { "write", "receive", "sendmsg", "recvmsg" };
+	for (size_t i = 0; i < G_N_ELEMENTS(calls); i++) {
+		struct process *target = puppet_ready(START(hazards_path(), calls[i]));
 		await(process_state(target->pid) == 'S');
 		struct process *spy = memspy_attach(target->pid, NULL);
 		process_send(target, "");

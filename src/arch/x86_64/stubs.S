@@ -251,7 +251,7 @@
 	add %rcx, %rax
 	pop %rsi
 	pop %rdx
-	ret $(256 + 128) /* the spare bytes and the red zone */
+	ret $(320 + 128) /* the spare bytes and the red zone */
 	.org arch_continuation_code + 32, 0xcc
 
 	.section .note.GNU-stack, "", @progbits
