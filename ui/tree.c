@@ -91,7 +91,8 @@ void tree_build(struct ui *ui)
 		add_callers(&grower, paths, 0, 0);
 		return;
 	}
-	g_autofree int64_t *weights = grower.weights = export_sum_paths(&ui->names, paths);
+	g_autofree int64_t *weights = export_sum_paths(&ui->names, paths);
+	grower.weights = weights;
 	g_autoptr(GArray) roots = callees_of(&grower, STACK_ROOT);
 	add_callees(&grower, roots, 0);
 }

@@ -210,32 +210,46 @@ char *name_in_module(const struct loaded_module *module, remote_addr address)
 	return g_strdup_printf("%s+%#lx", file, address);
 }
 
+struct function_cursor {
+	const struct space *space;
+	size_t module, symbol;
+};
+
+/** The readable name of the next function in any module, or NULL after the last. */
+static char *next_function(struct function_cursor *cursor)
+{
+	for (const struct loaded_module *module; (module = space_module(cursor->space, cursor->module));
+	     cursor->module++, cursor->symbol = 0) {
+		size_t count = 0;
+		const struct symbol *symbols = image_functions(module->image, &count);
+		while (cursor->symbol < count) {
+			char *name = symbol_readable(symbols[cursor->symbol++].name);
+			if (name)
+				return name;
+		}
+	}
+	return NULL;
+}
+
 char *functions_near(const struct space *space, const char *wanted)
 {
 	enum { SUGGESTIONS = 3 };
 	char *names[SUGGESTIONS + 1] = { NULL };
 	size_t distances[SUGGESTIONS] = { SIZE_MAX, SIZE_MAX, SIZE_MAX };
-	const struct loaded_module *module = NULL;
-	for (size_t m = 0; (module = space_module(space, m)); m++) {
-		size_t count = 0;
-		const struct symbol *symbols = image_functions(module->image, &count);
-		for (size_t i = 0; i < count; i++) {
-			g_autofree char *name = symbol_readable(symbols[i].name);
-			if (!name)
-				continue;
-			name[strcspn(name, "(")] = '\0';
-			const char *scope = strstr(wanted, "::") ? NULL : g_strrstr(name, "::");
-			size_t distance = spelling_distance(wanted, scope ? scope + 2 : name), at = SUGGESTIONS;
-			while (at > 0 && distance < distances[at - 1])
-				at--;
-			if (at == SUGGESTIONS || g_strv_contains((const char *const *)names, name))
-				continue;
-			g_free(names[SUGGESTIONS - 1]);
-			memmove(names + at + 1, names + at, (SUGGESTIONS - 1 - at) * sizeof *names);
-			memmove(distances + at + 1, distances + at, (SUGGESTIONS - 1 - at) * sizeof *distances);
-			names[at] = g_steal_pointer(&name);
-			distances[at] = distance;
-		}
+	struct function_cursor cursor = { .space = space };
+	for (char *name; (name = next_function(&cursor)); g_free(name)) {
+		name[strcspn(name, "(")] = '\0';
+		const char *scope = strstr(wanted, "::") ? NULL : g_strrstr(name, "::");
+		size_t distance = spelling_distance(wanted, scope ? scope + 2 : name), at = SUGGESTIONS;
+		while (at > 0 && distance < distances[at - 1])
+			at--;
+		if (at == SUGGESTIONS || g_strv_contains((const char *const *)names, name))
+			continue;
+		g_free(names[SUGGESTIONS - 1]);
+		memmove(names + at + 1, names + at, (SUGGESTIONS - 1 - at) * sizeof *names);
+		memmove(distances + at + 1, distances + at, (SUGGESTIONS - 1 - at) * sizeof *distances);
+		names[at] = g_steal_pointer(&name);
+		distances[at] = distance;
 	}
 	char *list = names[0] ? g_strjoinv(", ", names) : NULL;
 	for (size_t i = 0; i < SUGGESTIONS; i++)
@@ -245,15 +259,9 @@ char *functions_near(const struct space *space, const char *wanted)
 
 bool functions_have(const struct space *space, const char *wanted)
 {
-	const struct loaded_module *module = NULL;
-	for (size_t m = 0; (module = space_module(space, m)); m++) {
-		size_t count = 0;
-		const struct symbol *symbols = image_functions(module->image, &count);
-		for (size_t i = 0; i < count; i++) {
-			g_autofree char *name = symbol_readable(symbols[i].name);
-			if (function_is_called(name, wanted))
-				return true;
-		}
-	}
-	return false;
+	struct function_cursor cursor = { .space = space };
+	bool found = false;
+	for (char *name; !found && (name = next_function(&cursor)); g_free(name))
+		found = function_is_called(name, wanted);
+	return found;
 }

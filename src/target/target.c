@@ -1,24 +1,16 @@
-/* Taking hold of a process, stopping it, and letting it go. */
+/* A process's threads: stopping them, and letting them go. */
 #include "target/thread.h"
 
 #include <errno.h>
-#include <setjmp.h>
 #include <string.h>
 #include <sys/ptrace.h>
-#include <sys/time.h>
-#include <sys/wait.h>
 
 enum {
 	STOP_LIMIT_MS = 250,
 	PARKING_US = 2000,
-	SEIZE_PATIENCE_US = 20000,
 	WAIT_SLICE_US = 1000,
 	DETACH_TRIES = 8,
 };
-
-// Never PTRACE_O_EXITKILL: the target must outlive memspy.
-static const long trace_options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK |
-				  PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC | PTRACE_O_TRACEEXIT;
 
 /** Of all targets, since waitid() does not tell them apart. */
 static GHashTable *all_threads;
@@ -79,123 +71,10 @@ struct target *target_observe(pid_t pid, GError **error)
 	return NULL;
 }
 
-static sigjmp_buf seize_timeout;
-static volatile sig_atomic_t seizing;
-
-static void abandon_seize(int signal)
-{
-	if (seizing)
-		siglongjmp(seize_timeout, signal);
-}
-
-/**
- * PTRACE_SEIZE waits for an exec in progress, which waits for us to reap the threads that we have seized, and
- * the kernel restarts it after any signal handler. Only a jump out of the handler breaks that circle.
- */
-static int seize_with_timeout(pid_t tid)
-{
-	if (sigsetjmp(seize_timeout, false) != 0) {
-		seizing = false;
-		return EAGAIN;
-	}
-	seizing = true;
-	int result = ptrace(PTRACE_SEIZE, tid, 0, trace_options) == 0 ? 0 : errno;
-	seizing = false;
-	return result;
-}
-
-static bool seize_thread(struct target *target, pid_t tid, bool *again, GError **error)
-{
-	// The first thread's id is refused while that is a zombie, and a moment later belongs to a thread that
-	// calls exec.
-	int result = EPERM;
-	for (int try = 0; result == EPERM && try < RACE_TRIES; try++) {
-		result = seize_with_timeout(tid);
-		if (result != EPERM && result != EAGAIN)
-			break;
-		// A thread that one of ours has just made is ours already.
-		if (proc_status_number(tid, "TracerPid") == gettid())
-			result = 0;
-		else if (proc_has_ended(tid))
-			return true;
-	}
-	if (result == 0)
-		thread_claim_first_stop(thread_add(target, tid));
-	*again |= result == 0 || result == EAGAIN;
-	errno = result;
-	return result == 0 || result == ESRCH || result == EAGAIN ||
-	       explain_refusal(target->pid, tid, true, error);
-}
-
-/**
- * A thread that is in an exec when it is seized, or is not seized in time, takes the process's id with no
- * report. Drops the threads that have vanished so, and returns whether there were any.
- */
-static bool forget_replaced_threads(struct target *target)
-{
-	g_autoptr(GPtrArray) gone = g_ptr_array_new();
-	for_each_thread (thread, target)
-		if (waitid(P_PID, (id_t)thread->tid, &(siginfo_t){ 0 }, WEXITED | WNOHANG | WNOWAIT | __WALL) !=
-		    0)
-			g_ptr_array_add(gone, thread);
-	for (guint i = 0; i < gone->len; i++)
-		thread_remove(gone->pdata[i]);
-	if (gone->len && thread_find(target->pid))
-		thread_remove(thread_find(target->pid));
-	return gone->len > 0;
-}
-
-/** One pass over the threads that are not traced yet. Sets @again if another is called for. */
-static bool seize_new_threads(struct target *target, bool *again, GError **error)
-{
-	const struct sigaction action = { .sa_handler = abandon_seize, .sa_flags = SA_NODEFER | SA_RESTART };
-	struct sigaction before;
-	sigaction(SIGALRM, &action, &before);
-	const struct timeval patience = { 0, SEIZE_PATIENCE_US };
-	setitimer(ITIMER_REAL, &(struct itimerval){ patience, patience }, NULL);
-
-	g_autoptr(GArray) tids = proc_threads(target->pid);
-	bool ok = true;
-	*again = false;
-	for (guint i = 0; ok && i < tids->len; i++)
-		if (!thread_find(g_array_index(tids, pid_t, i)))
-			ok = seize_thread(target, g_array_index(tids, pid_t, i), again, error);
-
-	setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL);
-	sigaction(SIGALRM, &before, NULL);
-	return ok;
-}
-
-static bool changed(const struct target *target, GError **error)
+bool fail_as_changed(const struct target *target, GError **error)
 {
 	return fail(error, ERROR_TARGET_CHANGED, "process %d has %s", target->pid,
 		    target->state == TARGET_EXECUTED ? "started another program" : "ended");
-}
-
-struct target *target_seize(pid_t pid, GError **error)
-{
-	struct target *target = target_new(pid);
-	target->living_tid = proc_living_thread(pid);
-	bool again = true, ok = true;
-	for (int empty_passes = 0; ok && again && target->state == TARGET_ALIVE;) {
-		ok = seize_new_threads(target, &again, error);
-		targets_poll();
-		again |= target->state == TARGET_ALIVE && forget_replaced_threads(target);
-		again |= g_hash_table_size(target->threads) == 0 && ++empty_passes < RACE_TRIES;
-	}
-	if (!thread_find(target->living_tid))
-		target_choose_living_thread(target);
-	if (ok && g_hash_table_size(target->threads) == 0) {
-		target->state = TARGET_ENDED;
-		ok = changed(target, error);
-	}
-	if (!ok) {
-		target_free(target);
-		return NULL;
-	}
-	// If this fails the target is ending or calling exec, which its next stop will tell.
-	target_open_memory(target, NULL);
-	return target;
 }
 
 void target_set_hooks(struct target *target, const struct target_hooks *hooks)
@@ -300,10 +179,10 @@ bool target_stop(struct target *target, GError **error)
 {
 	for (bool again = true; again;) {
 		if (target->state != TARGET_ALIVE)
-			return changed(target, error);
+			return fail_as_changed(target, error);
 		pid_t straggler = hold_all(target);
 		if (target->state != TARGET_ALIVE)
-			return changed(target, error);
+			return fail_as_changed(target, error);
 		if (!target->all_threads_found && forget_replaced_threads(target)) {
 			target_resume(target);
 			return fail(error, ERROR_FAILED,
@@ -323,7 +202,7 @@ bool target_stop(struct target *target, GError **error)
 	if (g_hash_table_size(target->threads) == 0)
 		target->state = TARGET_ENDED;
 	if (!any_held(target))
-		return changed(target, error);
+		return fail_as_changed(target, error);
 	if (!target->all_threads_found)
 		note_shared_thread_pointers(target);
 	target->all_threads_found = true;

@@ -86,6 +86,19 @@ bool thread_was_left_behind(pid_t tid);
 /** Marks the start of a pause, unless one has begun. */
 void target_begin_pause(struct target *target);
 
+/** Always fails, for a target that has ended or called exec. */
+bool fail_as_changed(const struct target *target, GError **error);
+
+/* seize.c */
+
+/** One pass over the threads that are not traced yet. Sets @again if another is called for. */
+bool seize_new_threads(struct target *target, bool *again, GError **error);
+/**
+ * A thread that is in an exec when it is seized, or is not seized in time, takes the process's id with no
+ * report. Drops the threads that have vanished so, and returns whether there were any.
+ */
+bool forget_replaced_threads(struct target *target);
+
 /* admission.c */
 
 enum { RACE_TRIES = 10 };

@@ -60,6 +60,14 @@ TEST(a_live_process_is_scanned_through_its_older_blocks)
 	}
 }
 
+TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
+{
+	FINISH(MEMSPY_RUN("--leaks", build("fixtures/weaver.c", PUPPET_BUILD), "250000"), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 250000);
+	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 249999);
+}
+
 TEST(sound_programs_leak_nothing)
 {
 	const char *commands[] = { "sqlite3 :memory: 'select 1'", "/usr/bin/python3 -c 'import json'" };
@@ -93,6 +101,7 @@ int main(void)
 	const struct CMUnitTest cases[] = {
 		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
+		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
 		CASE(sound_programs_leak_nothing),
 		CASE(suppressions_read_as_people_save_them),
 		CASE(without_a_scan_nothing_is_claimed),
