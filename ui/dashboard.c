@@ -16,6 +16,7 @@ struct dashboard {
 	GThreadPool *thread;
 	GAsyncQueue *payloads, *messages;
 	_Atomic unsigned orders;
+	_Atomic unsigned unshown; /* payloads that have yet to be taken in */
 	_Atomic uint32_t site;
 	_Atomic bool is_closing, is_paused;
 };
@@ -54,6 +55,7 @@ static void ui_clear(struct ui *ui)
 
 static void forget_nodes(struct ui *ui)
 {
+	bulk_truncate(ui->paths, 0);
 	name_tree_clear(&ui->names);
 	name_tree_init(&ui->names, export_frame_name, NULL);
 }
@@ -126,7 +128,7 @@ static void run(void *job, void *data)
 		     g_free(text), changed = ui->is_stale = true)
 			ui_say(ui, "%s", text);
 		for (GString *payload; !ui->is_paused && (payload = g_async_queue_try_pop(dashboard->payloads));
-		     payload_free(payload))
+		     payload_free(payload), dashboard->unshown--)
 			take_payload(ui, payload);
 		if (ui->console)
 			console_resize(ui->console, screen_rows() - CHROME_ROWS, screen_columns());
@@ -161,6 +163,7 @@ struct dashboard *dashboard_open(const struct dashboard_setup *setup)
 
 void dashboard_feed(void *data, GString *payload)
 {
+	((struct dashboard *)data)->unshown++;
 	g_async_queue_push(((struct dashboard *)data)->payloads, payload);
 	screen_wake();
 }
@@ -174,7 +177,7 @@ void dashboard_say(void *data, const char *text, bool is_progress)
 
 bool dashboard_is_ready(const struct dashboard *dashboard)
 {
-	return !dashboard->is_paused && g_async_queue_length(dashboard->payloads) == 0;
+	return !dashboard->is_paused && dashboard->unshown == 0;
 }
 
 unsigned dashboard_take_orders(struct dashboard *dashboard, uint32_t *site)

@@ -127,7 +127,8 @@ void overview_build(struct ui *ui)
 							    : ui->snap->heap_names[HEAP_MALLOC] });
 	g_autoptr(GString) line = g_string_new(NULL);
 	page_add(ui->page.head, " ");
-	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES", "LIVE", "BLOCKS");
+	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES%s", "LIVE", "BLOCKS",
+		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
 	for (guint i = 0; i < MIN(sites->len, top); i++) {
 		const struct snapshot_site *site = sites->pdata[i];
 		if (!site->counters[SITE_LIVE_BLOCKS])

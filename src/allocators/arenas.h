@@ -105,7 +105,8 @@ struct arena {
 	const char *allocator;
 	int32_t index;
 	int64_t figures[ARENA_FIGURES];
-	remote_addr hook_table; /* 0 unless it has one of the application's */
+	struct remote_range record; /* its own structure, if that lies among the variables of a module */
+	remote_addr hook_table;     /* 0 unless it has one of the application's */
 	remote_addr hooks[EXTENT_OPERATIONS];
 	GArray *extents; /* struct extent; neighbours in one state are joined */
 	GArray *classes; /* struct size_class, by class_index(); most are empty */

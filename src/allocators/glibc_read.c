@@ -253,8 +253,8 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 		read_thread_heaps(survey, &row, address, last_bin);
 	} else {
 		survey->main = arena;
-		tally_claim(&survey->reading->tally,
-			    (struct remote_range){ address, last_bin + END_FROM_LAST_BIN }, ROW_METADATA);
+		arena->record = (struct remote_range){ address, last_bin + END_FROM_LAST_BIN };
+		tally_claim(&survey->reading->tally, arena->record, ROW_METADATA);
 		if (tail.system_bytes)
 			read_main_heap(survey, &row, tail.system_bytes);
 	}

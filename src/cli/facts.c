@@ -149,8 +149,8 @@ static json_t *capture_facts(const struct session *session)
 			  "events", json_count(session->events), "estimated_overhead_ms",
 			  json_count(estimate_overhead_ms(session)), "cpu_ms",
 			  json_count(session->cpu_ms - session->first_cpu_ms), "own_memory_bytes",
-			  json_count(MAX(workshop->most_memory_bytes, own_memory_bytes())),
-			  "memory_limit_bytes", json_count(workshop->memory_limit_bytes), "segments",
+			  json_count(own_peak_memory_bytes()), "memory_limit_bytes",
+			  json_count(workshop->memory_limit_bytes), "segments",
 			  heap_segment_count(session->heap), "reclaims", workshop->reclaims));
 	if (session->failure)
 		json_object_set_new(facts, "failure", json_text(session->failure->message));

@@ -86,7 +86,7 @@ void outlets_write(struct session *session, const char *reason)
 	session->last_facts = facts_of(session, reason);
 	note_changes(session);
 	send_to(session, &session->record, session->last_facts);
-	if (session->screen_is_ready || session->over || strcmp(reason, "memory limit") == 0)
+	if (session->screen_is_ready || session->over)
 		send_to(session, &session->screen, session->last_facts);
 	if (session->metrics && (session->over || !writer_file_is_busy(session->metrics))) {
 		g_autoptr(GArray) top =
@@ -103,15 +103,26 @@ void outlets_reclaim(struct session *session)
 		return;
 	inspection_cancel(session);
 	lookout_settle(session->lookout, 0, true);
+	// The dashboard starts afresh, and has no use for what is about to go.
+	session->screen_is_ready = false;
 	outlets_write(session, "memory limit");
 	g_autoptr(GArray) kept = heap_reclaim(session->heap);
 	drafter_note_reclaim(session->record.drafter, kept);
 	if (session->screen.drafter)
-		drafter_note_reclaim(session->screen.drafter, kept);
+		drafter_note_reclaim(session->screen.drafter, g_array_set_size(kept, 0));
+	session->screen.next_ms = 0;
 	// These name sites by their old numbers.
 	json_object_del(session->inspection.facts, "site_details");
 	json_object_del(session->leaks, "paths");
 	session->inspection.focus = 0;
+}
+
+bool outlets_are_busy(const struct session *session)
+{
+	return (session->record.file && writer_file_is_busy(session->record.file)) ||
+	       (session->screen.drafter &&
+		(!session->screen.next_ms || writer_file_is_busy(session->screen.file) ||
+		 !session->screen_is_ready));
 }
 
 static void write_due_snapshot(struct session *session, uint64_t now_ms)

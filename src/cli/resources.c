@@ -64,3 +64,16 @@ uint64_t own_memory_bytes(void)
 {
 	return number_in("/proc/self", "status", "RssAnon:", 0) * 1024;
 }
+
+/** The kernel keeps only the peak of all RSS. The parts that are not anonymous seldom shrink. */
+uint64_t own_peak_memory_bytes(void)
+{
+	static uint64_t peak_bytes, last_mark;
+	g_autofree char *status = proc_read(getpid(), "status", NULL);
+	uint64_t mark = strtoull(proc_field(status, "VmHWM"), NULL, 10),
+		 now = strtoull(proc_field(status, "VmRSS"), NULL, 10);
+	uint64_t anonymous = strtoull(proc_field(status, "RssAnon"), NULL, 10);
+	peak_bytes = MAX(peak_bytes, 1024 * (anonymous + (mark > MAX(last_mark, now) ? mark - now : 0)));
+	last_mark = mark;
+	return peak_bytes;
+}

@@ -363,8 +363,9 @@ void session_attach(struct session *session)
 		if (!target_stop(session->target, &failure)) {
 			if (planned && !error_is(failure, ERROR_TARGET_CHANGED))
 				g_clear_error(&failure);
-		} else if (!planned) {
+		} else {
 			retire_probes(session);
+			session->unmeasured_programs = 0;
 			plan_probes(session, &failure);
 		}
 	}

@@ -19,7 +19,7 @@ struct workshop {
 	GHashTable *found_pool_functions;
 	GQueue newborns;        /* struct newborn */
 	unsigned long turnover; /* rises whenever probes, and so their doorbell, come or go */
-	uint64_t memory_limit_bytes, most_memory_bytes;
+	uint64_t memory_limit_bytes;
 	unsigned reclaims;
 	/* What the closing summary has to say of budgets and of --stop-when. */
 	GString *verdicts;
@@ -130,6 +130,8 @@ void outlets_step(struct session *session, uint64_t now_ms);
 void outlets_write(struct session *session, const char *reason);
 /** Writes a snapshot, and drops the stacks that have no live block. */
 void outlets_reclaim(struct session *session);
+/** Whether a snapshot is still on its way to the recording or the dashboard. */
+bool outlets_are_busy(const struct session *session);
 void outlets_open_screen(struct session *session, payload_taker *take, void *data);
 bool outlets_check_metrics(const struct options *options, GError **error);
 void outlets_open_metrics(struct session *session);
@@ -182,3 +184,4 @@ void raise_file_limit(void);
 /** Half of what the machine, or memspy's control group, has left. */
 uint64_t default_memory_limit(void);
 uint64_t own_memory_bytes(void);
+uint64_t own_peak_memory_bytes(void);

@@ -21,11 +21,12 @@ enum {
 	/** A signal that was sent to the whole process group has reached the program within this. */
 	RELAY_DELAY_US = 20000,
 	SAME_SIGNAL_US = 200000,
-	MEMORY_CHECK_US = 25000,
+	MEMORY_CHECK_US = 10000,
 	/** Of the memory limit: where memspy acts, since that takes memory too, and what must be left
 	   afterwards. */
-	RECLAIM_AT_PERCENT = 80,
-	GIVE_UP_AT_PERCENT = 70,
+	RECLAIM_AT_PERCENT = 60,
+	GIVE_UP_AT_PERCENT = 50,
+	WAIT_UP_TO_PERCENT = 90,
 };
 
 static const int leaving_signals[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR2 };
@@ -163,11 +164,9 @@ static void obey_dashboard(struct watch *watch)
 	watch->leaving |= watch->abandons_program;
 }
 
-static bool is_near_limit(struct workshop *workshop, uint64_t percent)
+static bool is_near_limit(const struct workshop *workshop, uint64_t percent)
 {
-	uint64_t used_bytes = own_memory_bytes();
-	workshop->most_memory_bytes = MAX(workshop->most_memory_bytes, used_bytes);
-	return used_bytes > workshop->memory_limit_bytes / 100 * percent;
+	return own_memory_bytes() > workshop->memory_limit_bytes / 100 * percent;
 }
 
 static void mind_memory(struct watch *watch)
@@ -181,13 +180,13 @@ static void mind_memory(struct watch *watch)
 	watch->is_reclaiming = true;
 }
 
-/** The snapshots that a reclaim writes take memory until they are on disk. */
+/** The snapshots that a reclaim writes take memory until they are on disk, and the dashboard has a copy to
+ * drop. */
 static void check_reclaim(struct watch *watch)
 {
 	for (guint i = 0; i < watch->sessions->len; i++) {
-		const struct writer_file *file =
-			((const struct session *)watch->sessions->pdata[i])->record.file;
-		if (file && writer_file_is_busy(file) && !is_near_limit(&watch->workshop, 100))
+		if (outlets_are_busy(watch->sessions->pdata[i]) &&
+		    !is_near_limit(&watch->workshop, WAIT_UP_TO_PERCENT))
 			return;
 	}
 	watch->is_reclaiming = false;

@@ -96,7 +96,11 @@ static void exclude_non_roots(const struct census *taken, GTree *roots)
 			range_set_remove(roots, tenant->data);
 	}
 	for (guint i = 0; i < taken->reading.arenas->len; i++) {
-		const GArray *extents = ((const struct arena *)taken->reading.arenas->pdata[i])->extents;
+		const struct arena *arena = taken->reading.arenas->pdata[i];
+		const GArray *extents = arena->extents;
+		// glibc points to the headers of free chunks, and a header overlaps the last word of the block
+		// before it.
+		range_set_remove(roots, arena->record);
 		for (guint j = 0; j < extents->len; j++)
 			range_set_remove(roots, g_array_index(extents, struct extent, j).range);
 	}
@@ -146,6 +150,34 @@ static void scan_between_blocks(struct leak_scan *scan, struct scanner *scanner,
 		scanner_scan(scanner, (struct remote_range){ at, MIN(range.end, node->start) }, range.end,
 			     add_root, scan);
 		at = node->start + node->size_bytes;
+	}
+}
+
+struct allocator_roots {
+	struct leak_scan *scan;
+	const struct heap *heap;
+	const struct module *module;
+};
+
+static void add_allocators_root(void *data, remote_addr at, uint32_t node)
+{
+	const struct allocator_roots *roots = data;
+	const struct heap *heap = roots->heap;
+	uint32_t site = graph_node(&roots->scan->graph, node)->site;
+	uint32_t caller = stack_tree_node(&heap->stacks, site_at(heap, site)->node)->location;
+	if (catalog_location(heap->catalog, caller)->module == roots->module)
+		add_root(roots->scan, at, node);
+}
+
+/** An allocator's variables hold only the blocks that it has asked for itself, as tcmalloc does. */
+static void find_allocators_roots(struct leak_scan *scan, struct scanner *scanner, const struct heap *heap)
+{
+	scan->next_root = (struct root){ .kind = ROOT_MEMORY };
+	for (guint i = 0; i < scan->census->tenants->len; i++) {
+		const struct tenant *tenant = &g_array_index(scan->census->tenants, struct tenant, i);
+		if (tenant->is_only_allocator)
+			scanner_scan(scanner, tenant->data, tenant->data.end, add_allocators_root,
+				     &(struct allocator_roots){ scan, heap, tenant->module });
 	}
 }
 
@@ -223,6 +255,7 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 	struct scanner scanner;
 	scanner_init(&scanner, target, taken->residency, &scan->graph);
 	find_roots(scan, &scanner, heap, threads);
+	find_allocators_roots(scan, &scanner, heap);
 	bool linked = graph_link(&scanner);
 	scanner_clear(&scanner);
 	return linked || fail(error, ERROR_FAILED, "the heap has more than a billion pointers");

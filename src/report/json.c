@@ -360,7 +360,8 @@ void report_json(FILE *out, const struct snapshot *snap, const struct report_opt
 json_t *report_list_entry(const struct snapshot *snap)
 {
 	const json_t *facts = snap->facts;
-	return json_pack("{so so so so so so so so}", "index", json_count(snap->index), "elapsed_ms",
+	return json_pack("{so so so so so so so so so}", "index", json_count(snap->index), "sample_bytes",
+			 json_count(facts_number(facts, "capture.sample_bytes")), "elapsed_ms",
 			 fact_or_null(facts, "elapsed_ms"), "time", fact_or_null(facts, "time"), "reason",
 			 fact_or_null(facts, "reason"), "calls", fact_or_null(facts, "heaps.malloc.calls"),
 			 "live_blocks", fact_or_null(facts, "heaps.malloc.live_blocks"), "live_bytes",

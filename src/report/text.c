@@ -262,7 +262,8 @@ size_t report_threads(GString *out, const struct snapshot *snap, size_t limit)
 	if (threads->len == 0)
 		return 0;
 	g_array_sort(threads, by_live_bytes);
-	g_string_append_printf(out, "%11s %13s %11s  THREAD\n", "LIVE", "CALLS", "IN ALL");
+	g_string_append_printf(out, "%11s %13s %11s  THREAD%s\n", "LIVE", "CALLS", "IN ALL",
+			       facts_number(snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
 	for (guint i = 0; i < MIN(threads->len, limit); i++) {
 		const struct thread_view *thread = &g_array_index(threads, struct thread_view, i);
 		g_string_append_printf(out, "%11s %13s %11s  ",
@@ -333,5 +334,7 @@ void report_text_list(FILE *out, const json_t *list)
 		append_escaped(text, json_string_value(facts_get(entry, "reason")));
 		g_string_append_c(text, '\n');
 	}
+	if (facts_number(json_array_get(list, 0), "sample_bytes"))
+		g_string_append(text, "All but RSS is estimated from samples.\n");
 	flush(out, text);
 }

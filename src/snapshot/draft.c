@@ -75,6 +75,8 @@ void drafter_note_reclaim(struct drafter *drafter, const GArray *kept)
 		put_number(drafter->reclaim, g_array_index(kept, uint32_t, i) - before - 1);
 	drafter->node_count = 1;
 	drafter->event_count = 0;
+	bulk_truncate(drafter->changed, 0);
+	bulk_truncate(drafter->is_changed, 0);
 }
 
 static struct draft *draft_new(struct drafter *drafter, const json_t *facts)

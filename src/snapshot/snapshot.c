@@ -258,9 +258,9 @@ static void read_reclaim(struct snapshot *self, struct cursor *in)
 			site->node = site->histogram = 0;
 		}
 	}
-	g_array_set_size(self->sites, count);
-	g_array_set_size(self->nodes, 1);
-	g_array_set_size(self->histograms, 1);
+	bulk_truncate(self->sites, count);
+	bulk_truncate(self->nodes, 1);
+	bulk_truncate(self->histograms, 1);
 	g_array_set_size(self->events, 0);
 	self->reclaims++;
 }

@@ -35,6 +35,12 @@ void bulk_make_room(GArray *array, size_t count)
 	bulk_prefer_huge_block(array->data);
 }
 
+void bulk_truncate(GArray *array, guint length)
+{
+	g_autofree void *rows = g_array_steal(array, NULL);
+	g_array_append_vals(array, rows, length);
+}
+
 /** Being volatile keeps the compiler from calling memcpy() for a few words. */
 static inline void copy_row(uint64_t *to, const uint64_t *from, size_t words)
 {
@@ -97,7 +103,7 @@ static void sort_rows(uint64_t *rows, uint64_t *spare, size_t count, size_t word
 	if (is_few || !find_groups(rows, count, words, &groups)) {
 		if (is_few)
 			insert_rows(spare, rows, count, words);
-		if (is_few != moves)
+		if (count && is_few != moves)
 			memcpy(moves ? spare : rows, moves ? rows : spare, count * words * sizeof *rows);
 		return;
 	}

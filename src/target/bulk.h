@@ -10,6 +10,8 @@ void prefer_huge_pages(void *start, size_t size_bytes);
 void bulk_prefer_huge_block(void *block);
 /** For @count more rows of an array that does not clear them. */
 void bulk_make_room(GArray *array, size_t count);
+/** Unlike g_array_set_size(), this frees the rest. */
+void bulk_truncate(GArray *array, guint length);
 /** Sorts rows by the uint64_t with which each starts. It is stable. */
 void bulk_sort(GArray *array);
 /** The same, with no memory for a second copy. */

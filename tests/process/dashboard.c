@@ -182,6 +182,17 @@ TEST(a_childs_verdict_is_on_the_screen)
 	press("q", "restored, status 23");
 }
 
+TEST(the_dashboard_lives_through_reclaims)
+{
+	require_plain_build();
+	open_terminal(text_of("\"$MEMSPY\" run -o " RECORDING " --memory-limit=250M %s 3000000",
+			      build("fixtures/brancher.c", PUPPET_BUILD)));
+	await_screen("EXITED 0");
+	await_screen("keep_one");
+	press("q", "restored, status 0");
+	assert_true(number_at(REPORT("--top=1", RECORDING), "capture.reclaims") > 1);
+}
+
 TEST(view_steps_through_a_recording)
 {
 	struct process *spy = RUN_PUPPET(puppet_path());
@@ -225,6 +236,7 @@ int main(void)
 		CASE(leaving_asks_and_can_leave_it_running),
 		CASE(ending_it_ends_its_children),
 		CASE(a_childs_verdict_is_on_the_screen),
+		CASE(the_dashboard_lives_through_reclaims),
 		CASE(view_steps_through_a_recording),
 		CASE(a_stuck_terminal_does_not_stall_the_target),
 	};

@@ -63,14 +63,9 @@ TEST(every_output_says_that_it_is_estimated)
 	for (size_t i = 0; i < G_N_ELEMENTS(formats); i++)
 		assert_contains(FINISH(MEMSPY("report", "--format", formats[i], RECORDING), 0)->out->str,
 				"estimated");
+	assert_contains(FINISH(MEMSPY("report", "--list", RECORDING), 0)->out->str, "estimated");
 	assert_contains(FINISH(MEMSPY("diff", RECORDING, text_of("./%s", RECORDING)), 0)->out->str,
 			"estimated");
-}
-
-static void require_plain_build(void)
-{
-	require("! grep -q __asan_init \"$MEMSPY\"",
-		"a build without a sanitizer, whose own memory would count");
 }
 
 TEST(stacks_with_no_live_block_are_dropped_at_the_limit)
@@ -86,11 +81,13 @@ TEST(stacks_with_no_live_block_are_dropped_at_the_limit)
 TEST(when_nothing_can_be_dropped_it_saves_and_detaches)
 {
 	require_plain_build();
-	struct process *spy = FINISH(
-		MEMSPY_RUN("--memory-limit=60M", build("fixtures/brancher.c", PUPPET_BUILD), "2000000", "keep"),
-		125);
+	struct process *spy = FINISH(MEMSPY_RUN("--memory-limit=200M",
+						build("fixtures/brancher.c", PUPPET_BUILD), "2000000", "keep"),
+				     125);
 	assert_contains(spy->err->str, "memory limit");
 	assert_contains(spy->out->str, "survived");
+	assert_in_range(number_at(REPORT("--top=1", RECORDING), "capture.own_memory_bytes"), 120 << 20,
+			200 << 20);
 	assert_true(number_at(REPORT("--top=1", RECORDING), "totals.live_blocks") > 10000);
 }
 

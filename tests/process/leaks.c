@@ -68,6 +68,30 @@ TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
 	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 249999);
 }
 
+TEST(an_allocators_own_pointers_hide_no_leak)
+{
+	static const char *const builds[] = { PUPPET_BUILD,
+					      PUPPET_BUILD " -static",
+					      PUPPET_BUILD " -ljemalloc",
+					      PUPPET_BUILD " -lmimalloc",
+					      PUPPET_BUILD " -ltcmalloc_minimal",
+					      "musl-gcc -O2 {src} -o {out}",
+					      "musl-gcc -O2 -static {src} -o {out}" };
+	static const int sizes[] = { 8, 24, 100, 1000, 200000 };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		for (size_t j = 0; j < 2 * G_N_ELEMENTS(sizes); j++) {
+			FINISH(MEMSPY_RUN("--max-leak=0", build("fixtures/loser.c", builds[i]),
+					  text_of("%d", sizes[j / 2]), j % 2 ? "hole" : NULL),
+			       23);
+			json_t *report = REPORT(RECORDING);
+			assert_int_equal(total_in(report, "lose", "lost_bytes"), sizes[j / 2]);
+			// tcmalloc drops its first MallocExtension.
+			assert_in_range(number_at(report, "totals.lost_blocks"), 1,
+					strstr(builds[i], "tcmalloc") ? 2 : 1);
+		}
+	}
+}
+
 TEST(sound_programs_leak_nothing)
 {
 	const char *commands[] = { "sqlite3 :memory: 'select 1'", "/usr/bin/python3 -c 'import json'" };
@@ -102,6 +126,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
+		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
 		CASE(suppressions_read_as_people_save_them),
 		CASE(without_a_scan_nothing_is_claimed),

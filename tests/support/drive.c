@@ -91,3 +91,9 @@ struct process *redis_start(void)
 	await(strcmp(redis_do("ping"), "PONG\n") == 0);
 	return redis;
 }
+
+void require_plain_build(void)
+{
+	require("! grep -q __asan_init \"$MEMSPY\"",
+		"a build without a sanitizer, whose own memory would count");
+}

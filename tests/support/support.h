@@ -118,6 +118,7 @@ struct process *puppet_ready(struct process *process);
 struct process *memspy_attach(pid_t pid, const char *option);
 /** Detaches as Ctrl-C would. */
 void memspy_detach(struct process *spy);
+void require_plain_build(void);
 /** Fails unless @process ends with @status and one line from memspy that has @cause. */
 #define assert_refusal(process, status, cause) assert_refusal_at(process, status, cause, __FILE__, __LINE__)
 void assert_refusal_at(struct process *process, int status, const char *cause, const char *file, int line);
