@@ -120,8 +120,7 @@ static bool report_missing_functions(const struct workshop *workshop)
 static void explain_no_heap(const struct session *session)
 {
 	pid_t pid = target_pid(session->target);
-	if (!session->inspection.facts ||
-	    (target_state(session->target) == TARGET_ENDED && !session->was_probed)) {
+	if (!session->inspection.facts || session->was_unborn) {
 		say("%s (%d) %s before its allocator could be probed", session_name(session), pid,
 		    target_state(session->target) == TARGET_ENDED ? "ended" : "was let go");
 		return;

@@ -75,6 +75,7 @@ struct session {
 	bool measured; /* some program has had an allocator */
 	bool has_run;  /* the target has run an instruction of its program under our eyes, or before them */
 	bool was_probed;
+	bool was_unborn; /* its last program was left before it could have had an allocator */
 	bool snapshot_wanted, scan_wanted, screen_is_ready;
 	pid_t forked_from;
 	bool is_first;

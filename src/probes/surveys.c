@@ -75,7 +75,10 @@ static void add_own_probes(const struct loaded_module *module, struct survey *su
 
 const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module)
 {
-	struct survey *survey = g_hash_table_lookup(surveys->by_module, module->module);
+	// One file can be a library in one process, and the loader or the program in the next.
+	void *key =
+		GSIZE_TO_POINTER((uintptr_t)module->module | 2U * module->is_interpreter | module->is_program);
+	struct survey *survey = g_hash_table_lookup(surveys->by_module, key);
 	if (survey)
 		return survey;
 	survey = g_new0(struct survey, 1);
@@ -83,6 +86,6 @@ const struct survey *surveys_get(struct surveys *surveys, const struct loaded_mo
 	survey->plumbing = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	surveys->survey(module, survey);
 	add_own_probes(module, survey);
-	g_hash_table_insert(surveys->by_module, (void *)module->module, survey);
+	g_hash_table_insert(surveys->by_module, key, survey);
 	return survey;
 }

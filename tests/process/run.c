@@ -175,9 +175,22 @@ TEST(a_killed_memspy_leaves_the_program_and_whole_snapshots)
 	assert_int_equal(number_at(REPORT(RECORDING), "totals.live_bytes"), 50);
 }
 
+TEST(a_loader_that_was_once_a_library_is_probed)
+{
+	FINISH(SHELL("cp /lib64/ld-linux-x86-64.so.2 loader.so"), 0);
+	const char *program = build("fixtures/loser.c", PUPPET_BUILD " -Wl,--dynamic-linker=./loader.so");
+	FINISH(MEMSPY_RUN("/usr/bin/python3", "-c",
+			  "import ctypes, os, sys; ctypes.CDLL('./loader.so'); "
+			  "os.execv(sys.argv[1], sys.argv[1:])",
+			  program, "77"),
+	       0);
+	assert_int_equal(total_in(REPORT(RECORDING), "lose", "live_bytes"), 77);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
+		CASE(a_loader_that_was_once_a_library_is_probed),
 		CASES_FOR_BOTH_PROBES(streams_status_and_environment_are_the_programs),
 		CASE(the_summary_fits_one_screen),
 		CASE(the_default_name_is_private_and_replaces_nothing),
