@@ -177,13 +177,11 @@ TEST(a_killed_memspy_leaves_the_program_and_whole_snapshots)
 
 TEST(a_loader_that_was_once_a_library_is_probed)
 {
+	const char *script =
+		"import ctypes, os, sys; ctypes.CDLL('./loader.so'); os.execv(sys.argv[1], sys.argv[1:])";
 	FINISH(SHELL("cp /lib64/ld-linux-x86-64.so.2 loader.so"), 0);
 	const char *program = build("fixtures/loser.c", PUPPET_BUILD " -Wl,--dynamic-linker=./loader.so");
-	FINISH(MEMSPY_RUN("/usr/bin/python3", "-c",
-			  "import ctypes, os, sys; ctypes.CDLL('./loader.so'); "
-			  "os.execv(sys.argv[1], sys.argv[1:])",
-			  program, "77"),
-	       0);
+	FINISH(MEMSPY_RUN("/usr/bin/python3", "-c", script, program, "77"), 0);
 	assert_int_equal(total_in(REPORT(RECORDING), "lose", "live_bytes"), 77);
 }
 
