@@ -346,6 +346,7 @@ void channel_beat(struct channel *channel)
 void channel_switch_off(struct channel *channel)
 {
 	channel->shared->owner = 0;
+	syscall(SYS_futex, &channel->shared->slot_count, FUTEX_WAKE, INT_MAX);
 	for (uint32_t index = 0; index < MIN(channel->shared->slots_used, channel->slots->len); index++)
 		channel_signal(channel_slot(channel, index).slot);
 }

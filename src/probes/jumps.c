@@ -277,8 +277,11 @@ static size_t jumps_read(struct probes *probes, bool final, struct raw_event *ev
 
 static void jumps_thread_ends(struct probes *probes, pid_t tid, remote_addr thread_pointer)
 {
-	if (probes->stream)
-		stream_retire(probes->stream, tid, thread_pointer);
+	if (!probes->stream)
+		return;
+	// Thousands can end in a row.
+	channel_beat(probes->channel);
+	stream_retire(probes->stream, tid, thread_pointer);
 }
 
 static void jumps_code_changed(struct probes *probes, struct remote_range range)

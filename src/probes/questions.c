@@ -178,6 +178,7 @@ static bool answer(struct probes *probes, struct recorder_slot *slot, GError **e
 		return false;
 	slot->answer.trips &= ask.question != QUESTION_TRIPWIRE;
 	slot->answered = number;
+	channel_beat(probes->channel);
 	channel_signal(slot);
 	return true;
 }

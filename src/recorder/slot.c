@@ -7,7 +7,8 @@
 
 struct patience {
 	uint32_t heartbeat;
-	uint32_t waited_ms;
+	uint32_t waited_ms; /* since that heartbeat */
+	uint32_t slept_ms;  /* in all */
 };
 
 static void ring_doorbell(struct recorder_shared *shared)
@@ -27,15 +28,20 @@ static bool wait_a_little(struct recorder_shared *shared, _Atomic uint32_t *word
 {
 	uint32_t heartbeat = shared->heartbeat;
 	if (heartbeat != patience->heartbeat)
-		*patience = (struct patience){ heartbeat, 0 };
+		*patience = (struct patience){ heartbeat, 0, patience->slept_ms };
 	if (patience->waited_ms >= RECORDER_STALL_MS)
 		shared->stalled_at = heartbeat;
 	if (!recorder_if_on() || shared->stalled_at == heartbeat)
 		return false;
-	const struct __kernel_timespec timeout = { 0, RECORDER_WAIT_MS * 1000000LL };
+	// Thousands of threads that each woke often would leave memspy no processor to serve them with.
+	uint32_t nap_ms = RECORDER_WAIT_MS +
+			  (patience->slept_ms < RECORDER_BACKOFF_MS ? patience->slept_ms : RECORDER_BACKOFF_MS);
+	const struct __kernel_timespec timeout = { 0, nap_ms * 1000000LL };
 	long result = arch_syscall(__NR_futex, (long)word, FUTEX_WAIT, seen, (long)&timeout);
-	if (result == -ETIMEDOUT)
-		patience->waited_ms += RECORDER_WAIT_MS;
+	if (result == -ETIMEDOUT) {
+		patience->waited_ms += nap_ms;
+		patience->slept_ms += nap_ms;
+	}
 	return result == 0 || result == -ETIMEDOUT || result == -EAGAIN || result == -EINTR;
 }
 

@@ -162,8 +162,8 @@ TEST(without_symbols_no_cause_is_invented)
 TEST(damaged_structures_give_a_result)
 {
 	for (int seed = 0; seed < 10; seed++) {
-		struct process *target =
-			puppet_ready(START(build("fixtures/vandal.c", SHARED_BUILD), text_of("%d", seed)));
+		struct process *target = puppet_ready(
+			START(build("fixtures/vandal.c", SHARED_BUILD " -Wl,-z,now"), text_of("%d", seed)));
 		json_t *report = SNAPSHOT(text_of("%d", target->pid));
 		assert_int_equal(ledger_sum(report), number_at(report, "rss.total_bytes"));
 		FINISH(target, 0);

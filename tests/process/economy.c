@@ -1,5 +1,7 @@
-/* Sampling, and the limit on memspy's own memory. */
+/* Sampling, and memspy short of memory or of processors. */
 #include "support/support.h"
+
+#include <sched.h>
 
 static void assert_near(int64_t estimate, int64_t truth, int percent)
 {
@@ -68,6 +70,15 @@ TEST(every_output_says_that_it_is_estimated)
 			"estimated");
 }
 
+TEST(thousands_of_waiting_threads_do_not_starve_memspy)
+{
+	const char *program = build("corpus/many_threads.c", PUPPET_BUILD);
+	struct process *spy = START("taskset", "-c", text_of("%d", sched_getcpu()), getenv("MEMSPY"), "run",
+				    "-o", RECORDING, program);
+	FINISH(spy, 0);
+	judge(REPORT(RECORDING), spy->out->str);
+}
+
 TEST(stacks_with_no_live_block_are_dropped_at_the_limit)
 {
 	require_plain_build();
@@ -98,6 +109,7 @@ int main(void)
 		CASE(a_reallocated_sample_is_freed),
 		CASE(operations_stay_exact_and_the_rest_is_not_guessed),
 		CASE(every_output_says_that_it_is_estimated),
+		CASE(thousands_of_waiting_threads_do_not_starve_memspy),
 		CASE(stacks_with_no_live_block_are_dropped_at_the_limit),
 		CASE(when_nothing_can_be_dropped_it_saves_and_detaches),
 	};
