@@ -27,6 +27,7 @@ enum {
 	RECLAIM_AT_PERCENT = 60,
 	GIVE_UP_AT_PERCENT = 50,
 	WAIT_UP_TO_PERCENT = 90,
+	WORTHWHILE_PERCENT = 10,
 };
 
 static const int leaving_signals[] = { SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR2 };
@@ -44,7 +45,7 @@ struct watch {
 	int64_t deadline_us, next_naming_us, next_memory_check_us;
 	int64_t relay_at_us[NSIG];
 	bool announced, leaving, suspending;
-	bool is_reclaiming;
+	bool is_reclaiming, has_freed_much;
 	bool has_own_group; /* the program does, so the terminal's signals reach only memspy */
 	bool abandons_program, closes_dashboard;
 	bool has_spare_processor;
@@ -175,8 +176,15 @@ static void mind_memory(struct watch *watch)
 	if (watch->leaving || !is_near_limit(workshop, RECLAIM_AT_PERCENT))
 		return;
 	workshop->reclaims++;
-	for (guint i = 0; i < watch->sessions->len; i++)
-		outlets_reclaim(watch->sessions->pdata[i]);
+	int64_t freed_bytes = 0;
+	for (guint i = 0; i < watch->sessions->len; i++) {
+		struct session *session = watch->sessions->pdata[i];
+		freed_bytes += (int64_t)heap_stack_bytes(session->heap);
+		outlets_reclaim(session);
+		freed_bytes -= (int64_t)heap_stack_bytes(session->heap);
+	}
+	watch->has_freed_much =
+		freed_bytes >= (int64_t)(workshop->memory_limit_bytes / 100 * WORTHWHILE_PERCENT);
 	watch->is_reclaiming = true;
 }
 
@@ -191,6 +199,9 @@ static void check_reclaim(struct watch *watch)
 	}
 	watch->is_reclaiming = false;
 	malloc_trim(0);
+	// The stacks may have grown back meanwhile, which only another reclaim can tell.
+	if (watch->has_freed_much)
+		return;
 	for (guint i = 0;
 	     i < watch->sessions->len && (i > 0 || is_near_limit(&watch->workshop, GIVE_UP_AT_PERCENT)); i++) {
 		watch->leaving = true;

@@ -102,6 +102,8 @@ bool heap_is_moving_a_block(const struct heap *heap);
  * changed. Returns the old numbers, as uint32_t, of the sites that are now the first.
  */
 GArray *heap_reclaim(struct heap *heap);
+/** What its stacks and sites take. */
+uint64_t heap_stack_bytes(const struct heap *heap);
 /** How many mappings its tables take. */
 unsigned heap_segment_count(const struct heap *heap);
 /** The model for a forked child: the same blocks and counters, all of them changed, and no thread alive. */

@@ -101,6 +101,13 @@ static void move_findings(struct heap *heap, const GArray *kept)
 	g_hash_table_destroy(old);
 }
 
+uint64_t heap_stack_bytes(const struct heap *heap)
+{
+	return heap->stacks.count * sizeof(struct stack_node) +
+	       heap->stacks.pair_count * sizeof(struct stack_pair) + heap->site_count * sizeof(struct site) +
+	       heap->histogram_count * sizeof(uint64_t[SIZE_CLASSES]);
+}
+
 GArray *heap_reclaim(struct heap *heap)
 {
 	g_autofree uint32_t *nodes = g_new0(uint32_t, heap->stacks.count),
