@@ -83,10 +83,11 @@ static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
 	guint cursors[2] = { 0 };
-	g_autofree bool *matches = ui_filter(ui) ? report_match_nodes(ui->snap, ui_filter(ui)) : NULL;
+	g_auto(site_filter) filter =
+		site_filter_new(ui->snap, &(struct report_options){ .filter = ui_filter(ui) });
 	for (guint i = 0; i < ui->snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(ui->snap, sites, snapshot_site, i);
-		if (!site->counters[SITE_LIVE_BYTES] || (matches && !matches[site->node]))
+		if (!site->counters[SITE_LIVE_BYTES] || !site_filter_passes(&filter, site))
 			continue;
 		struct grower next = { bytes_a_minute(ui, i, now_ms, cursors), site->counters[SITE_LIVE_BYTES],
 				       i };
@@ -129,8 +130,7 @@ void growth_build(struct ui *ui)
 	int width = screen_columns() >= WIDE_COLUMNS ? HISTORY_COLUMNS : SPARK_COLUMNS;
 	g_autofree char *filter = escaped(ui->filter->str);
 	page_add(ui->page.head, DIM "Steady growth in the %s since the %s%s%s%s", word_duration(span_ms).text,
-		 ui->has_mark ? "mark" : "first snapshot",
-		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "",
+		 ui->has_mark ? "mark" : "first snapshot", report_estimate_mark(ui->snap->facts),
 		 *filter ? ", matching " PLAIN YELLOW : "", filter);
 	page_add(ui->page.head, REVERSE "%11s" BOLD " %10s FREED %-*s SITE", "GROWTH/MIN", "LIVE", width,
 		 "TREND");

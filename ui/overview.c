@@ -128,7 +128,7 @@ void overview_build(struct ui *ui)
 	g_autoptr(GString) line = g_string_new(NULL);
 	page_add(ui->page.head, " ");
 	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES%s", "LIVE", "BLOCKS",
-		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
+		 report_estimate_mark(ui->snap->facts));
 	for (guint i = 0; i < MIN(sites->len, top); i++) {
 		const struct snapshot_site *site = sites->pdata[i];
 		if (!site->counters[SITE_LIVE_BLOCKS])

@@ -56,7 +56,7 @@ void sites_add_title(struct ui *ui, guint count)
 		 ui->layout == LAYOUT_FLAT && count > MAX_LISTED_ROWS ? "The top 500 of " : "",
 		 word_count(count).text, plural(count), *filter ? " matching " PLAIN YELLOW : "", filter,
 		 *filter ? DIM : "", ui->ranking->description, layouts[ui->layout],
-		 facts_number(ui->snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
+		 report_estimate_mark(ui->snap->facts));
 }
 
 static void build_flat(struct ui *ui)

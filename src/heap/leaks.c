@@ -251,7 +251,7 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 			    (const char *)taken->reading.notes->pdata[0]);
 	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
 	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
-	prefer_huge_pages(scan->parents, graph_size(&scan->graph) * sizeof *scan->parents);
+	bulk_prefer_huge_block(scan->parents);
 	struct scanner scanner;
 	scanner_init(&scanner, target, taken->residency, &scan->graph);
 	find_roots(scan, &scanner, heap, threads);

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { FIRST_BYTES = 16 << 10, HUGE_PAGE_BYTES = 2 << 20 };
+enum { FIRST_BYTES = 16 << 10 };
 
 void segment_grow(struct segment *segment, size_t size_bytes)
 {

@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <math.h>
-
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -87,6 +86,11 @@ static uint8_t *extend_file(struct channel *channel, uint64_t size_bytes, GError
 	return NULL;
 }
 
+static void wake_unseated(const struct channel *channel)
+{
+	syscall(SYS_futex, &channel->shared->slot_count, FUTEX_WAKE, INT_MAX);
+}
+
 static void seat_slots(struct channel *channel, uint32_t count, uint8_t *local, remote_addr remote)
 {
 	for (uint32_t index = channel->slots->len; index < count; index++) {
@@ -100,7 +104,7 @@ static void seat_slots(struct channel *channel, uint32_t count, uint8_t *local, 
 	}
 	channel->file_end = remote;
 	channel->shared->slot_count = count;
-	syscall(SYS_futex, &channel->shared->slot_count, FUTEX_WAKE, INT_MAX);
+	wake_unseated(channel);
 }
 
 static bool call(struct injection *injection, const char *name, struct arch_syscall made, GError **error)
@@ -346,7 +350,7 @@ void channel_beat(struct channel *channel)
 void channel_switch_off(struct channel *channel)
 {
 	channel->shared->owner = 0;
-	syscall(SYS_futex, &channel->shared->slot_count, FUTEX_WAKE, INT_MAX);
+	wake_unseated(channel);
 	for (uint32_t index = 0; index < MIN(channel->shared->slots_used, channel->slots->len); index++)
 		channel_signal(channel_slot(channel, index).slot);
 }

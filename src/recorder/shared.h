@@ -250,7 +250,6 @@ struct recorder_shared {
 	_Atomic uint32_t stamps;     /* STAMPS_NONE while there is only one ring */
 	_Atomic uint32_t keyed_by_tid;
 	uint32_t stamps_with_threads;
-
 	struct remote_range watched; /* the callers for which WAIT_IF_WATCHED waits */
 	/* With @has_tripwire, a return waits if it is inner, is this large, or uses up the allowance. */
 	uint32_t has_tripwire;

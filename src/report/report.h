@@ -77,6 +77,8 @@ static inline void site_filter_clear(site_filter *filter)
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(site_filter, site_filter_clear)
 
+/** What follows a heading over figures of the malloc heap; often empty. */
+const char *report_estimate_mark(const json_t *facts);
 /** Whether a snapshot with @facts has measured @counter. */
 bool report_measures(const json_t *facts, enum site_counter counter);
 /** Fails if it has not measured what @options ask for. */

@@ -78,6 +78,11 @@ const char *report_doubt(const json_t *facts)
 	return facts_get(facts, "capture.failure") ? "memspy failed before the end" : NULL;
 }
 
+const char *report_estimate_mark(const json_t *facts)
+{
+	return facts_number(facts, "capture.sample_bytes") ? " (estimates)" : "";
+}
+
 bool report_is_closing(const json_t *facts)
 {
 	static const char *const reasons[] = { "exit", "detach", "stop", NULL };
@@ -197,9 +202,11 @@ GPtrArray *report_select(const struct snapshot *snap, const struct report_option
 			continue;
 		struct ranked next = { (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
 				       ~site->counters[SITE_BYTES], i, site->heap };
-		uint32_t left_out = sorts_all ? NO_SITE : offer(&leaders, next, options->top);
-		if (sorts_all)
+		if (sorts_all) {
 			leaders.rows[leaders.count++] = next;
+			continue;
+		}
+		uint32_t left_out = offer(&leaders, next, options->top);
 		if (left_out != NO_SITE)
 			sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, left_out);
 	}

@@ -263,7 +263,7 @@ size_t report_threads(GString *out, const struct snapshot *snap, size_t limit)
 		return 0;
 	g_array_sort(threads, by_live_bytes);
 	g_string_append_printf(out, "%11s %13s %11s  THREAD%s\n", "LIVE", "CALLS", "IN ALL",
-			       facts_number(snap->facts, "capture.sample_bytes") ? " (estimates)" : "");
+			       report_estimate_mark(snap->facts));
 	for (guint i = 0; i < MIN(threads->len, limit); i++) {
 		const struct thread_view *thread = &g_array_index(threads, struct thread_view, i);
 		g_string_append_printf(out, "%11s %13s %11s  ",

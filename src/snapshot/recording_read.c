@@ -64,7 +64,7 @@ static bool apply_frame(struct snapshot *result, ZSTD_DCtx *zstd, const uint8_t 
 	if (!payload)
 		return fail(error, ERROR_FAILED, "it claims %llu bytes, for which there is no memory",
 			    size_bytes);
-	prefer_huge_pages(payload, size_bytes);
+	bulk_prefer_huge_block(payload);
 	size_t got = ZSTD_decompressDCtx(zstd, payload, size_bytes, frame, frame_bytes);
 	if (ZSTD_isError(got))
 		return fail(error, ERROR_FAILED, "%s", ZSTD_getErrorName(got));

@@ -7,13 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum {
-	HUGE_PAGE_BYTES = 2 << 20,
-	MAX_DIGIT_BITS = 11,
-	FEW_ROWS = 16,
-	SPARE_ROWS = 1 << 15,
-	PREFETCHED_WORDS = 12
-};
+enum { MAX_DIGIT_BITS = 11, FEW_ROWS = 16, SPARE_ROWS = 1 << 15, PREFETCHED_WORDS = 12 };
 
 void prefer_huge_pages(void *start, size_t size_bytes)
 {

@@ -4,6 +4,8 @@
 
 #include <glib.h>
 
+enum { HUGE_PAGE_BYTES = 2 << 20 };
+
 /** For a large table, before it is touched. */
 void prefer_huge_pages(void *start, size_t size_bytes);
 /** The same for all of a block from malloc(). */
