@@ -4,6 +4,7 @@
 
 /** More than all rings can hold: a target that keeps running cannot keep a drain going for ever. */
 enum { MAX_DRAIN_BATCHES = 1 << 16 };
+enum { ATTACH_TRIES = 50 };
 
 uint64_t session_elapsed_ms(const struct session *session)
 {
@@ -240,6 +241,14 @@ static bool note_allocator(struct session *session, GError **error)
 	return begin_recording(session, error);
 }
 
+static void drop_probes(struct session *session)
+{
+	heap_set_lookout(session->heap, NULL);
+	g_clear_pointer(&session->probes, probes_free);
+	g_clear_pointer(&session->lookout, lookout_free);
+	session->workshop->turnover++;
+}
+
 static void retire_probes(struct session *session)
 {
 	inspection_cancel(session);
@@ -258,10 +267,7 @@ static void retire_probes(struct session *session)
 			!has_allocator(session) && session->has_run && !session->failure && !is_unborn;
 		session->hooks_were_late |= lookout_was_late(session->lookout);
 	}
-	heap_set_lookout(session->heap, NULL);
-	g_clear_pointer(&session->probes, probes_free);
-	g_clear_pointer(&session->lookout, lookout_free);
-	session->workshop->turnover++;
+	drop_probes(session);
 }
 
 static bool plan_probes(struct session *session, GError **error)
@@ -295,6 +301,15 @@ static bool place_probes(struct session *session, GError **error)
 	return note_allocator(session, error);
 }
 
+/** An exec by a thread that was not seized yet looks like the process's end at first. */
+static void forget_last_look(struct session *session)
+{
+	session->saw_its_end = false;
+	g_clear_pointer(&session->inspection.facts, json_decref);
+	g_clear_pointer(&session->leaks, json_decref);
+	g_array_set_size(session->ended_threads, 0);
+}
+
 static bool follow_exec(struct session *session, GError **error)
 {
 	outlets_note_exec(session);
@@ -317,9 +332,7 @@ static bool follow_exec(struct session *session, GError **error)
 		session->execs++;
 		session->attached = false;
 	}
-	g_clear_pointer(&session->inspection.facts, json_decref);
-	g_clear_pointer(&session->leaks, json_decref);
-	g_array_set_size(session->ended_threads, 0);
+	forget_last_look(session);
 	if (!target_accept_program(session->target, error))
 		return false;
 	json_decref(session->program);
@@ -352,28 +365,49 @@ static bool has_anything_to_probe(const struct session *session)
 	return has_allocator(session) || probes_await_loader(session->probes);
 }
 
-void session_attach(struct session *session)
+/** Plans while the process runs, to keep its pause short. */
+static bool plan_attach(struct session *session, GError **error)
 {
-	GError *failure = NULL;
-	session->attached = session->has_run = true;
-	outlets_take_sample(session);
+	g_autoptr(GError) failure = NULL;
 	bool planned = plan_probes(session, &failure);
 	if (planned ? !has_anything_to_probe(session) : error_is(failure, ERROR_TARGET_CHANGED)) {
 		// A process in the middle of an exec or an exit has no modules. A stop brings that to light.
 		g_clear_error(&failure);
-		if (!target_stop(session->target, &failure)) {
-			if (planned && !error_is(failure, ERROR_TARGET_CHANGED))
-				g_clear_error(&failure);
-		} else {
-			retire_probes(session);
-			session->unmeasured_programs = 0;
-			plan_probes(session, &failure);
+		if (target_stop(session->target, &failure)) {
+			drop_probes(session);
+			return plan_probes(session, error);
 		}
+		planned &= error_is(failure, ERROR_TARGET_BUSY);
 	}
-	if (!failure && !has_anything_to_probe(session))
-		session_end(session, NULL);
-	else if (failure || !place_probes(session, &failure))
-		handle_failure(session, failure);
+	if (!planned)
+		g_propagate_error(error, g_steal_pointer(&failure));
+	return planned;
+}
+
+void session_attach(struct session *session)
+{
+	session->attached = session->has_run = true;
+	for (int tries = ATTACH_TRIES;; tries--) {
+		GError *failure = NULL;
+		outlets_take_sample(session);
+		if (plan_attach(session, &failure)) {
+			if (!has_anything_to_probe(session)) {
+				session_end(session, NULL);
+				return;
+			}
+			if (place_probes(session, &failure))
+				return;
+		}
+		if (tries == 1 || !error_is(failure, ERROR_TARGET_REPLACED)) {
+			handle_failure(session, failure);
+			return;
+		}
+		g_error_free(failure);
+		drop_probes(session);
+		forget_last_look(session);
+		json_decref(session->program);
+		session->program = facts_of_program(session->target);
+	}
 }
 
 struct session *session_follow(struct workshop *workshop, struct newborn *newborn, struct recording *recording)

@@ -8,10 +8,11 @@
 enum memspy_error {
 	ERROR_FAILED,
 	ERROR_USAGE,
-	ERROR_NOT_FOUND,      /* the program to run does not exist */
-	ERROR_NOT_EXECUTABLE, /* it exists and cannot be run */
-	ERROR_TARGET_CHANGED, /* the target ended or called exec meanwhile */
-	ERROR_TARGET_BUSY,    /* the same may work a little later */
+	ERROR_NOT_FOUND,       /* the program to run does not exist */
+	ERROR_NOT_EXECUTABLE,  /* it exists and cannot be run */
+	ERROR_TARGET_CHANGED,  /* the target ended or called exec meanwhile */
+	ERROR_TARGET_REPLACED, /* it called exec before all its threads were seized, and is seized anew */
+	ERROR_TARGET_BUSY,     /* the same may work a little later */
 };
 
 /** Sets @error and is false, so that a function can return it. */

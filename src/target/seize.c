@@ -95,28 +95,33 @@ bool seize_new_threads(struct target *target, bool *again, GError **error)
 	return ok;
 }
 
-struct target *target_seize(pid_t pid, GError **error)
+bool seize_all_threads(struct target *target, GError **error)
 {
-	struct target *target = target_new(pid);
-	target->living_tid = proc_living_thread(pid);
-	bool again = true, ok = true;
-	for (int empty_passes = 0; ok && again && target->state == TARGET_ALIVE;) {
-		ok = seize_new_threads(target, &again, error);
+	target->living_tid = proc_living_thread(target->pid);
+	bool again = true;
+	for (int empty_passes = 0; again && target->state == TARGET_ALIVE;) {
+		if (!seize_new_threads(target, &again, error))
+			return false;
 		targets_poll();
 		again |= target->state == TARGET_ALIVE && forget_replaced_threads(target);
 		again |= g_hash_table_size(target->threads) == 0 && ++empty_passes < RACE_TRIES;
 	}
 	if (!thread_find(target->living_tid))
 		target_choose_living_thread(target);
-	if (ok && g_hash_table_size(target->threads) == 0) {
+	if (g_hash_table_size(target->threads) == 0) {
 		target->state = TARGET_ENDED;
-		ok = fail_as_changed(target, error);
-	}
-	if (!ok) {
-		target_free(target);
-		return NULL;
+		return fail_as_changed(target, error);
 	}
 	// If this fails the target is ending or calling exec, which its next stop will tell.
 	target_open_memory(target, NULL);
-	return target;
+	return true;
+}
+
+struct target *target_seize(pid_t pid, GError **error)
+{
+	struct target *target = target_new(pid);
+	if (seize_all_threads(target, error))
+		return target;
+	target_free(target);
+	return NULL;
 }

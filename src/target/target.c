@@ -183,20 +183,22 @@ bool target_stop(struct target *target, GError **error)
 		pid_t straggler = hold_all(target);
 		if (target->state != TARGET_ALIVE)
 			return fail_as_changed(target, error);
+		// A thread that was inside clone() when it was seized can have made one that is not traced.
+		again = false;
+		if (!target->all_threads_found && !straggler && !seize_new_threads(target, &again, error))
+			return false;
 		if (!target->all_threads_found && forget_replaced_threads(target)) {
 			target_resume(target);
-			return fail(error, ERROR_FAILED,
-				    "process %d started another program during the attach; try again",
-				    target->pid);
+			return seize_all_threads(target, error) &&
+			       (target->state == TARGET_ALIVE
+					? fail(error, ERROR_TARGET_REPLACED,
+					       "process %d keeps starting other programs", target->pid)
+					: fail_as_changed(target, error));
 		}
 		if (straggler) {
 			target_resume(target);
 			return fail(error, ERROR_TARGET_BUSY, "thread %d does not stop", straggler);
 		}
-		// A thread that was inside clone() when it was seized can have made one that is not traced.
-		again = false;
-		if (!target->all_threads_found && !seize_new_threads(target, &again, error))
-			return false;
 	}
 	// No report is to come.
 	if (g_hash_table_size(target->threads) == 0)

@@ -91,6 +91,8 @@ bool fail_as_changed(const struct target *target, GError **error);
 
 /* seize.c */
 
+/** Seizes the threads that are not traced yet, and opens the memory of the program that they run. */
+bool seize_all_threads(struct target *target, GError **error);
 /** One pass over the threads that are not traced yet. Sets @again if another is called for. */
 bool seize_new_threads(struct target *target, bool *again, GError **error);
 /**

@@ -92,6 +92,24 @@ TEST(a_target_that_keeps_calling_exec_works)
 	FINISH(target, 0);
 }
 
+TEST(an_exec_that_the_kernel_does_not_report_starts_the_attach_over)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	struct process *spy =
+		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), "SABOTAGE_PAUSES=1", memspy_path(),
+		      "attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
+	assert_true(process_await_error(spy, "paused"));
+	process_send(puppet, "exec-unseen");
+	await(process_state(puppet->pid) != 'S' && process_state(puppet->pid) != 'R');
+	process_send(spy, "");
+	assert_true(process_await_error(spy, "memspy: attached"));
+	puppet_do(puppet_ready(puppet), "leak 7 48");
+	memspy_detach(spy);
+	assert_int_equal(total_in(REPORT(RECORDING), "leak_blocks", "live_bytes"), 7 * 48);
+	assert_int_equal(puppet_ask(puppet, "leftovers"), 0);
+	FINISH(puppet, 0);
+}
+
 TEST(a_target_that_ends_during_the_attach_keeps_its_status)
 {
 	for (gulong delay_us = 0; delay_us < 20000; delay_us += 700) {
@@ -267,6 +285,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_stopped_target_stays_stopped),
 		CASES_FOR_BOTH_PROBES(a_target_that_has_lost_its_first_thread_works),
 		CASES_FOR_BOTH_PROBES(a_target_that_keeps_calling_exec_works),
+		CASES_FOR_BOTH_PROBES(an_exec_that_the_kernel_does_not_report_starts_the_attach_over),
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),
 		CASES_FOR_BOTH_PROBES(no_signal_is_lost_or_invented),
 		CASES_FOR_BOTH_PROBES(waits_see_no_eintr_from_us_and_still_time_out),

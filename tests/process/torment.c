@@ -68,10 +68,10 @@ TEST(being_killed_at_random)
 /** Attaches and detaches, with the @step-th call sabotaged. NULL if there were fewer. */
 static struct process *sabotage(const struct process *puppet, int step, const char *mode)
 {
-	const char *saboteur = build("fixtures/saboteur.c", "cc -O2 -shared -fPIC {src} -o {out}");
-	struct process *spy = START("env", text_of("LD_PRELOAD=%s", saboteur), text_of("SABOTAGE_AT=%d", step),
-				    mode, memspy_path(), "attach", "--duration=1ms", "-o", RECORDING,
-				    probes_option(), text_of("%d", puppet->pid));
+	struct process *spy =
+		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), text_of("SABOTAGE_AT=%d", step), mode,
+		      memspy_path(), "attach", "--duration=1ms", "-o", RECORDING, probes_option(),
+		      text_of("%d", puppet->pid));
 	process_finish(spy);
 	return strstr(spy->err->str, "sabotaged") ? spy : NULL;
 }

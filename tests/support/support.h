@@ -118,6 +118,8 @@ struct process *puppet_ready(struct process *process);
 struct process *memspy_attach(pid_t pid, const char *option);
 /** Detaches as Ctrl-C would. */
 void memspy_detach(struct process *spy);
+/** A library to preload into memspy: see fixtures/saboteur.c. */
+const char *saboteur_path(void);
 void require_plain_build(void);
 /** Fails unless @process ends with @status and one line from memspy that has @cause. */
 #define assert_refusal(process, status, cause) assert_refusal_at(process, status, cause, __FILE__, __LINE__)
