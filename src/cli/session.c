@@ -235,7 +235,7 @@ static bool begin_recording(struct session *session, GError **error)
 static bool note_allocator(struct session *session, GError **error)
 {
 	session->lacks_allocator = !has_allocator(session);
-	if (session->measured || session->lacks_allocator)
+	if (session->measured || session->lacks_allocator || !session->was_probed)
 		return true;
 	session->measured = true;
 	return begin_recording(session, error);

@@ -10,7 +10,7 @@
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 
-enum { CALL_LIMIT_US = 10 * G_USEC_PER_SEC, MAX_SIGNALS = 100000, MAX_ERRNO = 4095 };
+enum { CALL_LIMIT_US = 10 * G_USEC_PER_SEC, CALL_SLICE_US = 2000, MAX_SIGNALS = 100000, MAX_ERRNO = 4095 };
 
 struct injection {
 	struct target *target;
@@ -108,10 +108,19 @@ static bool lost_thread(struct injection *injection, GError **error)
 
 static bool await_stop(struct injection *injection, struct report *report, GError **error)
 {
-	if (!report_peek(injection->tid, g_get_monotonic_time() + CALL_LIMIT_US, report))
-		return fail(error, ERROR_FAILED, "thread %d does not come back from a system call",
-			    injection->tid);
-	if (!report->ended && report->event != PTRACE_EVENT_EXIT)
+	int64_t deadline_us = g_get_monotonic_time() + CALL_LIMIT_US;
+	while (!report_peek(injection->tid, g_get_monotonic_time() + CALL_SLICE_US, report)) {
+		// A thread that is killed while it is held goes to its last stop, from which we may have run it
+		// unawares. If it is the first, its end is not reported until the others have been seen off.
+		if (proc_has_ended(injection->tid)) {
+			thread_find(injection->tid)->state = THREAD_ENDING;
+			return lost_thread(injection, error);
+		}
+		if (g_get_monotonic_time() > deadline_us)
+			return fail(error, ERROR_FAILED, "thread %d does not come back from a system call",
+				    injection->tid);
+	}
+	if (!report->ended && report->event != PTRACE_EVENT_EXIT && report->event != PTRACE_EVENT_EXEC)
 		return true;
 	report_answer(report);
 	return lost_thread(injection, error);

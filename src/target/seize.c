@@ -48,10 +48,14 @@ static bool seize_thread(struct target *target, pid_t tid, bool *again, GError *
 		if (result != EPERM && result != EAGAIN)
 			break;
 		// A thread that one of ours has just made is ours already.
-		if (proc_status_number(tid, "TracerPid") == gettid())
-			result = 0;
-		else if (proc_has_ended(tid))
+		bool is_ours = proc_status_number(tid, "TracerPid") == gettid();
+		bool has_ended = !is_ours && proc_has_ended(tid);
+		if (has_ended && result == EPERM)
 			return true;
+		// The timeout may have struck after the call had worked, on a thread that has the process's id
+		// by now. If it is listed, forget_replaced_threads() sees to it.
+		if (is_ours || has_ended)
+			result = 0;
 	}
 	if (result == 0)
 		thread_claim_first_stop(thread_add(target, tid));
@@ -70,8 +74,11 @@ bool forget_replaced_threads(struct target *target)
 			g_ptr_array_add(gone, thread);
 	for (guint i = 0; i < gone->len; i++)
 		thread_remove(gone->pdata[i]);
-	if (gone->len && thread_find(target->pid))
-		thread_remove(thread_find(target->pid));
+	struct thread *first = gone->len ? thread_find(target->pid) : NULL;
+	if (first && first->state == THREAD_HELD)
+		thread_continue(first, 0);
+	if (first)
+		thread_remove(first);
 	return gone->len > 0;
 }
 

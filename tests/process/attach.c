@@ -1,6 +1,7 @@
 /* `memspy attach`: whatever state the target is in, it is measured and then left as it was. */
 #include "support/support.h"
 
+#include <sys/ptrace.h>
 #include <sys/syscall.h>
 
 TEST(a_leak_is_charged_to_its_caller_and_older_blocks_to_nobody)
@@ -92,15 +93,35 @@ TEST(a_target_that_keeps_calling_exec_works)
 	FINISH(target, 0);
 }
 
+/** An attach that waits, before its first ptrace @request, for a line of input. */
+static struct process *attach_up_to(int request, pid_t pid)
+{
+	struct process *spy =
+		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), text_of("SABOTAGE_PAUSES=%d", request),
+		      memspy_path(), "attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", pid));
+	assert_true(process_await_error(spy, "paused"));
+	return spy;
+}
+
+TEST(a_kill_amid_an_injected_call_is_not_held_up)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	puppet_do(puppet, "idle 2");
+	struct process *spy = attach_up_to(PTRACE_SYSCALL, puppet->pid);
+	long switches = strtol(process_status_field(puppet->pid, "voluntary_ctxt_switches"), NULL, 10);
+	kill(puppet->pid, SIGKILL);
+	await(strtol(process_status_field(puppet->pid, "voluntary_ctxt_switches"), NULL, 10) > switches);
+	process_send(spy, "");
+	assert_contains(FINISH(spy, 125)->err->str, "ended before its allocator could be probed");
+	FINISH(puppet, 128 + SIGKILL);
+}
+
 TEST(an_exec_that_the_kernel_does_not_report_starts_the_attach_over)
 {
 	struct process *puppet = puppet_start(puppet_path());
-	struct process *spy =
-		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), "SABOTAGE_PAUSES=1", memspy_path(),
-		      "attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
-	assert_true(process_await_error(spy, "paused"));
+	struct process *spy = attach_up_to(PTRACE_INTERRUPT, puppet->pid);
 	process_send(puppet, "exec-unseen");
-	await(process_state(puppet->pid) != 'S' && process_state(puppet->pid) != 'R');
+	await(!strchr("RSD", process_state(puppet->pid)));
 	process_send(spy, "");
 	assert_true(process_await_error(spy, "memspy: attached"));
 	puppet_do(puppet_ready(puppet), "leak 7 48");
@@ -285,6 +306,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_stopped_target_stays_stopped),
 		CASES_FOR_BOTH_PROBES(a_target_that_has_lost_its_first_thread_works),
 		CASES_FOR_BOTH_PROBES(a_target_that_keeps_calling_exec_works),
+		CASES_FOR_BOTH_PROBES(a_kill_amid_an_injected_call_is_not_held_up),
 		CASES_FOR_BOTH_PROBES(an_exec_that_the_kernel_does_not_report_starts_the_attach_over),
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),
 		CASES_FOR_BOTH_PROBES(no_signal_is_lost_or_invented),
