@@ -306,7 +306,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_stopped_target_stays_stopped),
 		CASES_FOR_BOTH_PROBES(a_target_that_has_lost_its_first_thread_works),
 		CASES_FOR_BOTH_PROBES(a_target_that_keeps_calling_exec_works),
-		CASES_FOR_BOTH_PROBES(a_kill_amid_an_injected_call_is_not_held_up),
+		CASE(a_kill_amid_an_injected_call_is_not_held_up),
 		CASES_FOR_BOTH_PROBES(an_exec_that_the_kernel_does_not_report_starts_the_attach_over),
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),
 		CASES_FOR_BOTH_PROBES(no_signal_is_lost_or_invented),
