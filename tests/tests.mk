@@ -19,6 +19,7 @@ SUBMAKE = $(MAKE) --no-print-directory -j$(JOBS) --output-sync=target
 test:
 	@tests/packages.sh test
 	@tests/tools.sh $(DRIVERS)/tools
+	@for release in bullseye trixie; do tests/other_glibc.sh $(DRIVERS)/tools $$release || echo "cannot fetch the glibc of $$release" >&2; done
 	$(SUBMAKE) check
 	$(SUBMAKE) check $(SANITIZED)
 	$(SUBMAKE) run-fuzzers $(FUZZING) FUZZ_LIMIT='-runs=20000 -seed=1'

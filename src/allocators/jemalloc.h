@@ -63,6 +63,11 @@ bool jemalloc_extent_at(const struct jemalloc *jemalloc, const struct peeker *pe
 bool jemalloc_extent_of(const struct jemalloc *jemalloc, const struct peeker *peeker, remote_addr address,
 			struct jemalloc_extent *extent);
 
+static inline bool jemalloc_is_background_thread(const char *thread_name)
+{
+	return g_str_has_prefix(thread_name, "jemalloc_bg_thd");
+}
+
 /** Adds its arenas to @reading. */
 void jemalloc_read(const struct jemalloc *jemalloc, struct reading *reading);
 /** The size that it gives a request for @size_bytes. */

@@ -155,7 +155,9 @@ static void add_extent(struct walk *walk, const struct jemalloc_extent *extent)
 	uint64_t resident_bytes = arena_claim(reading, arena, extent->range, ROW_RETURNABLE);
 	bool purgeable = !arena->hook_table || arena->hooks[EXTENT_DALLOC] || arena->hooks[EXTENT_DECOMMIT] ||
 			 arena->hooks[EXTENT_PURGE_FORCED];
-	if (extent->state != STATE_RETAINED && purgeable)
+	if (extent->state == STATE_RETAINED)
+		arena->figures[ARENA_RESIDENT_RETAINED] += (int64_t)resident_bytes;
+	else if (purgeable)
 		arena->figures[ARENA_RETURNABLE] += (int64_t)resident_bytes;
 }
 

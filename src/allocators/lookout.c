@@ -155,6 +155,17 @@ void lookout_thread_ends(struct lookout *lookout, uint32_t tid)
 	g_hash_table_remove(lookout->threads, GUINT_TO_POINTER(tid));
 }
 
+void lookout_thread_is_killed(struct lookout *lookout, pid_t tid)
+{
+	lookout->lost_background_thread |=
+		jemalloc_is_background_thread(lookout_notes(lookout, (uint32_t)tid)->name);
+}
+
+bool lookout_lost_background_thread(const struct lookout *lookout)
+{
+	return lookout->lost_background_thread;
+}
+
 struct tenant *lookout_jemalloc_in(const struct lookout *lookout, const struct module *module)
 {
 	for (guint i = 0; i < lookout->tenants->len; i++)
@@ -181,7 +192,7 @@ void lookout_explain(struct lookout *lookout, struct extent_event *event, const 
 	if (context->origin && context->origin->operation == OP_CONTROL) {
 		event->cause = CAUSE_EXPLICIT;
 	} else if (!context->origin &&
-		   g_str_has_prefix(lookout_notes(lookout, event->tid)->name, "jemalloc_bg_thd")) {
+		   jemalloc_is_background_thread(lookout_notes(lookout, event->tid)->name)) {
 		event->cause = CAUSE_BACKGROUND;
 		event->call = NULL;
 	} else if (!context->origin && (obtains || (jemalloc && jemalloc->has_unprobed_entries))) {

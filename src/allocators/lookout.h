@@ -76,4 +76,7 @@ int32_t lookout_discarded_arena(const struct lookout *lookout, const struct wait
 /** False unless @address is in an active extent of some jemalloc. */
 bool lookout_active_extent(const struct lookout *lookout, remote_addr address, struct jemalloc_extent *extent);
 void lookout_thread_ends(struct lookout *lookout, uint32_t tid);
+/** For a thread that the process's end takes along, so that the last census still knows what it was for. */
+void lookout_thread_is_killed(struct lookout *lookout, pid_t tid);
+bool lookout_lost_background_thread(const struct lookout *lookout);
 bool lookout_is_anonymous(const struct lookout *lookout, remote_addr address);

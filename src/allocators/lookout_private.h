@@ -34,7 +34,7 @@ struct lookout {
 	GHashTable *glibc_heaps;               /* address to 1 + arena */
 	int64_t decay_ms[JEMALLOC_MAX_ARENAS]; /* as last read */
 	unsigned failed_discoveries;
-	bool has_refreshed, was_late, releases_mappings;
+	bool has_refreshed, was_late, releases_mappings, lost_background_thread;
 };
 
 #define TENANT(lookout, index) (&g_array_index((lookout)->tenants, struct tenant, index))

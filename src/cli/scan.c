@@ -37,7 +37,7 @@ static void add_thread(const struct session *session, GArray *threads, pid_t tid
 
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs)
 {
-	if (session->workshop->options->leaks && arch_syscall_of(regs).number != SYS_exit)
+	if (session->workshop->options->leaks)
 		add_thread(session, session->ended_threads, tid, regs);
 }
 

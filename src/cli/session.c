@@ -2,6 +2,8 @@
 
 #include "cli/messages.h"
 
+#include <sys/syscall.h>
+
 /** More than all rings can hold: a target that keeps running cannot keep a drain going for ever. */
 enum { MAX_DRAIN_BATCHES = 1 << 16 };
 enum { ATTACH_TRIES = 50 };
@@ -65,7 +67,10 @@ static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, 
 	if (!session->probes)
 		return;
 	probes_thread_ends(session->probes, tid, arch_thread_pointer_of(regs));
-	scan_note_ending(session, tid, regs);
+	if (arch_syscall_of(regs).number != SYS_exit) {
+		lookout_thread_is_killed(session->lookout, tid);
+		scan_note_ending(session, tid, regs);
+	}
 	if (!process_ends)
 		return;
 	// The last chance to see its memory.
@@ -368,20 +373,19 @@ static bool has_anything_to_probe(const struct session *session)
 /** Plans while the process runs, to keep its pause short. */
 static bool plan_attach(struct session *session, GError **error)
 {
-	g_autoptr(GError) failure = NULL;
-	bool planned = plan_probes(session, &failure);
-	if (planned ? !has_anything_to_probe(session) : error_is(failure, ERROR_TARGET_CHANGED)) {
-		// A process in the middle of an exec or an exit has no modules. A stop brings that to light.
-		g_clear_error(&failure);
-		if (target_stop(session->target, &failure)) {
-			drop_probes(session);
-			return plan_probes(session, error);
-		}
-		planned &= error_is(failure, ERROR_TARGET_BUSY);
+	GError *failure = NULL;
+	if (plan_probes(session, &failure) ? has_anything_to_probe(session)
+					   : !error_is(failure, ERROR_TARGET_CHANGED)) {
+		if (failure)
+			g_propagate_error(error, failure);
+		return !failure;
 	}
-	if (!planned)
-		g_propagate_error(error, g_steal_pointer(&failure));
-	return planned;
+	// A process in the middle of an exec or an exit has no modules. A stop brings that to light.
+	g_clear_error(&failure);
+	if (!target_await_stop(session->target, error))
+		return false;
+	drop_probes(session);
+	return plan_probes(session, error);
 }
 
 void session_attach(struct session *session)

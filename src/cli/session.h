@@ -149,7 +149,7 @@ void inspection_finish(struct session *session, struct census *census);
 void inspection_cancel(struct session *session);
 
 /* scan.c */
-/** Notes what a thread that ends holds, unless it has finished by itself. */
+/** Notes what a thread holds that has not finished by itself. */
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs);
 /** Looks for leaks, in a process that is @ending or else running. It is an inspection too. */
 void scan_for_leaks(struct session *session, bool ending);

@@ -32,6 +32,7 @@ struct census *census_new(const struct target *target, const struct lookout *loo
 	struct census *self = g_new0(struct census, 1);
 	self->residency = residency_new(target);
 	self->tenants = g_array_copy((GArray *)lookout_tenants(lookout));
+	self->has_background_thread = lookout_lost_background_thread(lookout);
 	self->own = probes ? probes_mappings(probes) : g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->unread = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->stacks = g_array_new(FALSE, FALSE, sizeof(struct thread_stack));
@@ -140,7 +141,7 @@ static void find_stacks(struct census *self)
 			g_hash_table_add(in_use, (void *)maps_find(list, sp));
 		if (has_readable(self, jemalloc_allocator.name))
 			proc_thread_name(g_array_index(tids, pid_t, i), name);
-		self->has_background_thread |= g_str_has_prefix(name, "jemalloc_bg_thd");
+		self->has_background_thread |= jemalloc_is_background_thread(name);
 	}
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++) {
 		struct thread_stack stack = { row->range, 0 };

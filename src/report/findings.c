@@ -106,6 +106,25 @@ static void find_hook_faults(struct finder *finder, const json_t *arena)
 			      "purge_forced hook.");
 }
 
+static void find_resident_retained(struct finder *finder, const json_t *arena)
+{
+	uint64_t size_bytes = facts_number(arena, "resident_retained_bytes");
+	const char *reason = facts_get(arena, "hooks")
+				     ? "Its hooks have not given the pages back; have purge_forced call "
+				       "madvise(MADV_DONTNEED) and return false."
+			     : facts_number(finder->facts, "rss.locked_bytes") >= size_bytes
+				     ? "The process has locked its memory, and the kernel does not purge that."
+			     : facts_number(finder->facts, "rss.huge_bytes") >= size_bytes
+				     ? "Transparent huge pages fill in what lies beside live blocks; thp:never "
+				       "in MALLOC_CONF prevents that."
+				     : NULL;
+	if (reason && is_notable(finder, size_bytes))
+		add(finder, "resident-retained",
+		    "Arena %lu counts %s as given back that is still in RAM, and no purge will look at it "
+		    "again. %s",
+		    facts_number(arena, "index"), word_bytes(size_bytes).text, reason);
+}
+
 static void find_thrashing(struct finder *finder, const json_t *arena)
 {
 	uint64_t refaulted_bytes = facts_number(arena, "refaulted_bytes"),
@@ -307,6 +326,7 @@ json_t *report_findings(const struct snapshot *snap)
 	find_idle_dirt(&finder);
 	for (size_t i = 0; i < json_array_size(arenas); i++) {
 		find_hook_faults(&finder, json_array_get(arenas, i));
+		find_resident_retained(&finder, json_array_get(arenas, i));
 		find_thrashing(&finder, json_array_get(arenas, i));
 	}
 	find_outsiders(&finder, "other_anonymous", "outside-allocators",

@@ -118,7 +118,7 @@ bool target_can_read(const struct target *target, struct remote_range range)
 GArray *target_pages(const struct target *target, struct remote_range range)
 {
 	GArray *runs = g_array_new(FALSE, FALSE, sizeof(struct page_run));
-	pages_list(target->pagemap_fd, range, UINT64_MAX, runs);
+	pages_list(target->pagemap_fd, range, UINT64_MAX, 0, runs);
 	return runs;
 }
 

@@ -3,7 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { BATCH = 512, ENTRY_BATCH = 8192 };
+enum { BATCH = 512, ENTRY_BATCH = 8192, CHEAP_BYTES = 1 << 30 };
 enum { ENTRY_EXCLUSIVE = 56, ENTRY_GUARD = 58, ENTRY_FILE = 61, ENTRY_SWAPPED = 62, ENTRY_PRESENT = 63 };
 
 /* Linux 6.7's PAGEMAP_SCAN, which older headers lack. It skips empty page tables. */
@@ -58,14 +58,18 @@ static bool scan(int pagemap_fd, struct remote_range range, GArray *runs)
 	return true;
 }
 
-/** Leaves out the first @skipped_pages that may be the zero page. Returns the number of the others that are
- * present. */
-static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t skipped_pages, GArray *runs)
+/**
+ * Leaves out the first @skipped_pages that may be the zero page. Returns the number of the others that are
+ * present. Stops once it has seen @touched_pages that are surely not the zero page: a terabyte takes seconds.
+ */
+static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t touched_pages,
+			     uint64_t skipped_pages, GArray *runs)
 {
 	g_autofree uint64_t *entries = g_new(uint64_t, ENTRY_BATCH);
 	guint first = runs->len;
-	uint64_t present = 0;
-	for (remote_addr at = range.start; at < range.end;) {
+	uint64_t present = 0, certain = 0;
+	for (remote_addr at = range.start;
+	     at < range.end && (certain < touched_pages || range.end - at < CHEAP_BYTES);) {
 		ssize_t got = pread(pagemap_fd, entries,
 				    MIN((range.end - at) / ARCH_PAGE_BYTES, ENTRY_BATCH) * sizeof *entries,
 				    (off_t)(at / ARCH_PAGE_BYTES * sizeof *entries));
@@ -74,8 +78,10 @@ static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t
 		for (size_t i = 0; i < (size_t)got / sizeof *entries; i++, at += ARCH_PAGE_BYTES) {
 			uint64_t entry = entries[i];
 			struct remote_range page = { at, at + ARCH_PAGE_BYTES };
+			bool is_swapped = entry >> ENTRY_SWAPPED & ~(entry >> ENTRY_GUARD) & 1;
+			certain += is_swapped || (entry >> ENTRY_EXCLUSIVE & 1);
 			if (!(entry >> ENTRY_PRESENT)) {
-				if (entry >> ENTRY_SWAPPED & ~(entry >> ENTRY_GUARD) & 1)
+				if (is_swapped)
 					add_run(runs, first, page, PAGES_SWAPPED);
 			} else if (skipped_pages && !(entry >> ENTRY_EXCLUSIVE & 1)) {
 				skipped_pages--;
@@ -89,15 +95,18 @@ static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t
 	return present;
 }
 
-void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, GArray *runs)
+void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, uint64_t swapped_bytes,
+		GArray *runs)
 {
 	guint first = runs->len;
 	if (scan(pagemap_fd, range, runs))
 		return;
-	uint64_t present = read_entries(pagemap_fd, range, 0, runs), counted = resident_bytes / ARCH_PAGE_BYTES;
+	uint64_t counted = resident_bytes / ARCH_PAGE_BYTES,
+		 touched = counted + swapped_bytes / ARCH_PAGE_BYTES;
+	uint64_t present = read_entries(pagemap_fd, range, touched, 0, runs);
 	if (present > counted) {
 		g_array_set_size(runs, first);
-		read_entries(pagemap_fd, range, present - counted, runs);
+		read_entries(pagemap_fd, range, touched, present - counted, runs);
 	}
 }
 

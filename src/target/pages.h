@@ -12,9 +12,10 @@ struct page_run {
 };
 
 /**
- * Appends the `struct page_run`s of @range. @resident_bytes is what smaps gives for it, or UINT64_MAX; before
+ * Appends the `struct page_run`s of @range. The sizes are what smaps gives for it, or UINT64_MAX and 0; before
  * Linux 6.7, nothing else tells the shared zero page from one that a fork has shared.
  */
-void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, GArray *runs);
+void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, uint64_t swapped_bytes,
+		GArray *runs);
 /** Whether the page at @address is mapped in. */
 bool pages_have(int pagemap_fd, remote_addr address);

@@ -107,7 +107,8 @@ static void add_mapping(struct residency *residency, const struct mapping *row, 
 	if (!area->figures[AREA_RESIDENT] && !area->figures[AREA_SWAPPED])
 		return;
 	g_array_set_size(found, 0);
-	pages_list(residency->pagemap_fd, row->range, area->figures[AREA_RESIDENT], found);
+	pages_list(residency->pagemap_fd, row->range, area->figures[AREA_RESIDENT], area->figures[AREA_SWAPPED],
+		   found);
 	for (guint i = 0; i < found->len; i++) {
 		struct page_run run = g_array_index(found, struct page_run, i);
 		run.first_page = residency->page_count;

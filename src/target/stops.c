@@ -230,12 +230,15 @@ static void adopt_process(struct thread *parent, pid_t pid)
 	hand_over(parent->target, child, parent->tid);
 }
 
-static void on_birth(struct thread *parent)
+static void on_birth(struct thread *parent, const struct report *report)
 {
 	struct target *target = parent->target;
 	unsigned long tid = 0;
 	uint64_t flags = clone_flags(parent);
-	if (ptrace(PTRACE_GETEVENTMSG, parent->tid, 0, &tid) != 0)
+	// A thread that has been killed since is in its last stop by now, whose message is not a child's id.
+	siginfo_t info;
+	if (ptrace(PTRACE_GETEVENTMSG, parent->tid, 0, &tid) != 0 ||
+	    ptrace(PTRACE_GETSIGINFO, parent->tid, 0, &info) != 0 || info.si_code >> 8 != report->event)
 		return;
 	if (!(flags & CLONE_VM)) {
 		adopt_process(parent, (pid_t)tid);
@@ -313,17 +316,32 @@ void target_choose_living_thread(struct target *target)
 	}
 }
 
+/** A thread that is killed in fork() does not report its child, which is traced all the same. */
+static void adopt_unreported_child(struct thread *thread, const struct arch_regs *regs)
+{
+	long number = arch_syscall_of(regs).number;
+	pid_t pid = (pid_t)arch_syscall_result(regs);
+	if ((number == SYS_clone || number == SYS_clone3 || number == SYS_fork) && pid > 0 &&
+	    !thread->target->other_pid_namespace && !thread_find(pid) &&
+	    proc_status_number(pid, "TracerPid") == gettid() && proc_status_number(pid, "Tgid") == pid &&
+	    !(clone_flags(thread) & CLONE_VM))
+		adopt_process(thread, pid);
+}
+
 static void on_ending(struct thread *thread)
 {
 	struct target *target = thread->target;
 	struct arch_regs regs;
+	bool has_regs = thread_get_regs(thread->tid, &regs, NULL);
+	if (has_regs)
+		adopt_unreported_child(thread, &regs);
 	thread->state = THREAD_ENDING;
 	if (thread->tid == target->living_tid)
 		target_choose_living_thread(target);
 	// Only if no other thread is left does this one still stand for the process.
 	bool last = thread->tid == target->living_tid;
 	// A vfork child's thread pointer is its parent's.
-	if (target->hooks.thread_ends && !thread->guest && thread_get_regs(thread->tid, &regs, NULL))
+	if (target->hooks.thread_ends && !thread->guest && has_regs)
 		target->hooks.thread_ends(target->hooks.data, thread->tid, &regs, last);
 	ptrace(PTRACE_CONT, thread->tid, 0, 0);
 }
@@ -388,7 +406,7 @@ void report_answer(const struct report *report)
 	else if (report->event == PTRACE_EVENT_EXIT)
 		on_ending(thread);
 	else if (report->event)
-		on_birth(thread);
+		on_birth(thread, report);
 	else if (report->signal == SYSCALL_STOP_SIGNAL)
 		on_syscall_stop(thread);
 	else

@@ -211,6 +211,23 @@ bool target_stop(struct target *target, GError **error)
 	return target->memory_fd >= 0 || target_open_memory(target, error);
 }
 
+bool target_await_stop(struct target *target, GError **error)
+{
+	int64_t deadline_us = g_get_monotonic_time() + G_USEC_PER_SEC;
+	for (;;) {
+		g_autoptr(GError) failure = NULL;
+		bool is_last_try = g_get_monotonic_time() > deadline_us;
+		if (target_stop(target, &failure)) {
+			g_autoptr(GArray) held = target_stopped_threads(target);
+			if (held->len || is_last_try)
+				return true;
+		} else if (is_last_try || !error_is(failure, ERROR_TARGET_BUSY)) {
+			g_propagate_error(error, g_steal_pointer(&failure));
+			return false;
+		}
+	}
+}
+
 void target_resume(struct target *target)
 {
 	if (target->state == TARGET_EXECUTED)

@@ -76,6 +76,8 @@ void helper_finish(GThreadPool *thread);
 /** Stops all threads, or sees that they cannot leave the kernel without stopping. If one does neither soon, the
  * others go on and the error is ERROR_TARGET_BUSY. */
 bool target_stop(struct target *target, GError **error);
+/** The same, but for a second it waits for a thread that has really stopped, as none has during an exec. */
+bool target_await_stop(struct target *target, GError **error);
 void target_resume(struct target *target);
 /** Moves from TARGET_EXECUTED to TARGET_ALIVE, still stopped. Fails if the program is not one for memspy. */
 bool target_accept_program(struct target *target, GError **error);

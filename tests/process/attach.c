@@ -99,8 +99,29 @@ static struct process *attach_up_to(int request, pid_t pid)
 	struct process *spy =
 		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), text_of("SABOTAGE_PAUSES=%d", request),
 		      memspy_path(), "attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", pid));
-	assert_true(process_await_error(spy, "paused"));
 	return spy;
+}
+
+static void kill_and_go_on(struct process *spy, pid_t pid)
+{
+	assert_true(process_await_error(spy, "paused"));
+	long switches = strtol(process_status_field(pid, "voluntary_ctxt_switches"), NULL, 10);
+	kill(pid, SIGKILL);
+	await(strtol(process_status_field(pid, "voluntary_ctxt_switches"), NULL, 10) > switches);
+	process_send(spy, "");
+}
+
+TEST(a_child_whose_parent_is_killed_in_fork_is_set_free)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	struct process *spy = attach_up_to(PTRACE_GETEVENTMSG, puppet->pid);
+	assert_true(process_await_error(spy, "memspy: attached"));
+	process_send(puppet, "fork");
+	kill_and_go_on(spy, puppet->pid);
+	FINISH(spy, 0);
+	process_expect(puppet, "done ");
+	puppet_do(puppet, "leak 1 48");
+	assert_int_equal(puppet_ask(puppet, "patched"), 0);
 }
 
 TEST(a_kill_amid_an_injected_call_is_not_held_up)
@@ -108,10 +129,7 @@ TEST(a_kill_amid_an_injected_call_is_not_held_up)
 	struct process *puppet = puppet_start(puppet_path());
 	puppet_do(puppet, "idle 2");
 	struct process *spy = attach_up_to(PTRACE_SYSCALL, puppet->pid);
-	long switches = strtol(process_status_field(puppet->pid, "voluntary_ctxt_switches"), NULL, 10);
-	kill(puppet->pid, SIGKILL);
-	await(strtol(process_status_field(puppet->pid, "voluntary_ctxt_switches"), NULL, 10) > switches);
-	process_send(spy, "");
+	kill_and_go_on(spy, puppet->pid);
 	assert_contains(FINISH(spy, 125)->err->str, "ended before its allocator could be probed");
 	FINISH(puppet, 128 + SIGKILL);
 }
@@ -120,6 +138,7 @@ TEST(an_exec_that_the_kernel_does_not_report_starts_the_attach_over)
 {
 	struct process *puppet = puppet_start(puppet_path());
 	struct process *spy = attach_up_to(PTRACE_INTERRUPT, puppet->pid);
+	assert_true(process_await_error(spy, "paused"));
 	process_send(puppet, "exec-unseen");
 	await(!strchr("RSD", process_state(puppet->pid)));
 	process_send(spy, "");
@@ -306,6 +325,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_stopped_target_stays_stopped),
 		CASES_FOR_BOTH_PROBES(a_target_that_has_lost_its_first_thread_works),
 		CASES_FOR_BOTH_PROBES(a_target_that_keeps_calling_exec_works),
+		CASES_FOR_BOTH_PROBES(a_child_whose_parent_is_killed_in_fork_is_set_free),
 		CASE(a_kill_amid_an_injected_call_is_not_held_up),
 		CASES_FOR_BOTH_PROBES(an_exec_that_the_kernel_does_not_report_starts_the_attach_over),
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),

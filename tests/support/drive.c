@@ -50,7 +50,7 @@ struct process *memspy_attach(pid_t pid, const char *option)
 	struct process *spy =
 		MEMSPY("attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", pid), option);
 	if (!process_await_error(spy, "memspy: attached"))
-		fail_msg("memspy did not attach: %s", spy->err->str);
+		fail_msg("memspy did not attach, and ended with %d: %s", process_finish(spy), spy->err->str);
 	return spy;
 }
 
