@@ -312,6 +312,14 @@ static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk
 					CHUNK_MIN_BYTES + (uint64_t)i * CHUNK_HEADER_BYTES);
 }
 
+/** The size of the mapping that starts with a chunk whose size field is @field, or 0. From 2.43 the field
+ * leaves out the header. */
+static uint64_t mapped_chunk_bytes(uint64_t field)
+{
+	uint64_t size_bytes = field - CHUNK_IS_MMAPPED, whole_bytes = align_up(size_bytes, ARCH_PAGE_BYTES);
+	return whole_bytes == size_bytes || whole_bytes == size_bytes + CHUNK_HEADER_BYTES ? whole_bytes : 0;
+}
+
 /** No list has these, and the kernel joins their mappings. So each page that nobody has claimed may start one.
  */
 static void read_mmapped_chunks(struct survey_of_glibc *survey)
@@ -329,9 +337,9 @@ static void read_mmapped_chunks(struct survey_of_glibc *survey)
 			if (step.start < done_to || step.page->rest ||
 			    page_unclaimed_bytes(step.page) < ARCH_PAGE_BYTES ||
 			    !survey->peeker.read(survey->peeker.data, step.start, header, sizeof header) ||
-			    header[0] || header[1] % ARCH_PAGE_BYTES != CHUNK_IS_MMAPPED)
+			    header[0])
 				continue;
-			uint64_t size_bytes = header[1] - CHUNK_IS_MMAPPED;
+			uint64_t size_bytes = mapped_chunk_bytes(header[1]);
 			const struct mapping *last = row;
 			while (last + 1 < list->rows + list->count &&
 			       last->range.end - step.start < size_bytes &&

@@ -106,6 +106,13 @@ TEST(so_does_glibc_2_41)
 	assert_agrees_with_glibc_of("trixie");
 }
 
+TEST(a_block_with_a_mapping_of_its_own_is_found_as_glibc_2_43_writes_it)
+{
+	struct process *hoarder = START(hoarder_path(), "as-2.43");
+	await_hoarder(hoarder);
+	assert_int_equal(number_at(exact_snapshot(hoarder->pid), "arenas.2.live_bytes"), MIB + 4096);
+}
+
 TEST(glibcs_system_calls_are_operations_on_its_arenas)
 {
 	struct process *spy = MEMSPY_RUN(hoarder_path(), "sparse");
@@ -342,6 +349,7 @@ int main(void)
 		CASE(glibc_agrees_with_mallinfo_and_with_malloc_trim),
 		CASE(so_does_glibc_2_31),
 		CASE(so_does_glibc_2_41),
+		CASE(a_block_with_a_mapping_of_its_own_is_found_as_glibc_2_43_writes_it),
 		CASE(glibcs_system_calls_are_operations_on_its_arenas),
 		CASE(terabytes_of_reservations_cost_nothing_and_outsiders_are_named),
 		CASE(pages_shared_after_a_fork_are_counted_and_stay_shared),
