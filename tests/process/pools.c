@@ -85,14 +85,104 @@ TEST(nginx_frees_a_requests_pieces_with_its_pool)
 		    number_at(report, "heaps.ngx_palloc.bytes") / 10);
 }
 
+#define REGION_BUILD "c++ -O0 -g {src} -o {out}"
+
+/** @names are those of take(size), take(count, size), resize(), give_back() and clear(). */
+static void assert_region_is_counted(const char *program, const char *const names[5])
+{
+	FINISH(MEMSPY_RUN(text_of("--pool=alloc=%s(pool,size) alloc=%s(pool,count,size) "
+				  "realloc=%s(pool,_,ptr,size) "
+				  "free=%s(pool,ptr) reset=%s(pool)",
+				  names[0], names[1], names[2], names[3], names[4]),
+			  program),
+	       0);
+	static const struct {
+		const char *function;
+		int64_t calls, bytes, live_bytes;
+	} sites[] = {
+		{ "take_arrays", 10, 10 * 24, 6 * 24 }, { "take_for_a_while", 5, 500, 0 },
+		{ "move_one", 1, 1000, 1000 },          { "shrink_one", 1, 7, 7 },
+		{ "fail_to_move_one", 0, 0, 0 },        { "resize_nothing", 2, 100, 50 },
+	};
+	json_t *report = REPORT(RECORDING);
+	for (size_t i = 0; i < G_N_ELEMENTS(sites); i++) {
+		assert_int_equal(total_in(report, sites[i].function, "calls"), sites[i].calls);
+		assert_int_equal(total_in(report, sites[i].function, "bytes"), sites[i].bytes);
+		assert_int_equal(total_in(report, sites[i].function, "live_bytes"), sites[i].live_bytes);
+	}
+	const json_t *heap = json_object_get(value_at(report, "heaps"), names[0]);
+	assert_non_null(heap);
+	assert_int_equal(number_at(heap, "calls"), 19);
+	assert_int_equal(number_at(heap, "live_bytes"), 1201);
+	assert_int_equal(number_at(heap, "peak_bytes"), 1751);
+	assert_int_equal(number_at(report, "pools.0.resets"), 1);
+	assert_int_equal(number_at(report, "pools.0.failed_calls"), 1);
+}
+
+static const char *const region_symbols[] = { "_ZN4shop6Region4takeEm", "_ZN4shop6Region4takeEmm",
+					      "_ZN4shop6Region6resizeEiPvm", "_ZN4shop6Region9give_backEPv",
+					      "_ZN4shop6Region5clearEv" };
+
+TEST(every_role_and_argument_is_followed_by_symbol)
+{
+	assert_region_is_counted(build("fixtures/region.cpp", REGION_BUILD), region_symbols);
+}
+
+TEST(every_role_is_found_by_its_demangled_name)
+{
+	const char *program = build("fixtures/region.cpp", REGION_BUILD);
+	assert_region_is_counted(program,
+				 (const char *const[]){ "shop::Region::take(unsigned long)",
+							"shop::Region::take(unsigned long, unsigned long)",
+							"shop::Region::resize", "Region::give_back",
+							"region:shop::Region::clear" });
+	assert_refusal(MEMSPY_RUN("--pool=alloc=shop::Region::take(pool,size)", program), 125,
+		       "give the whole name");
+}
+
+TEST(every_role_is_found_by_its_place_in_a_stripped_library)
+{
+	// main() is in the library too, and its callers keep their names.
+	const char *program = build("fixtures/region.cpp",
+				    "echo '{ global: main; take_*; *_one; resize_*; local: *; };' >names && "
+				    "c++ -O0 -shared -fPIC -Wl,--version-script=names {src} -o whole.so && "
+				    "strip whole.so -o libregion.so && "
+				    "cc -L. -lregion -Wl,-rpath,\"$PWD\" -o {out}");
+	g_autofree char *folder = g_path_get_dirname(program);
+	const char *places[G_N_ELEMENTS(region_symbols)];
+	for (size_t i = 0; i < G_N_ELEMENTS(places); i++)
+		places[i] = FINISH(SHELL("nm '%s/whole.so' | awk '$3 == \"%s\" {printf \"libregion.so+0x%%s\", "
+					 "$1}'",
+					 folder, region_symbols[i]),
+				   0)
+				    ->out->str;
+	assert_region_is_counted(program, places);
+}
+
+#define TMUX "tmux -f /dev/null -u -S tmux.sock "
+
+TEST(the_dashboard_shows_a_pool)
+{
+	FINISH(MEMSPY_RUN("--pool=alloc=store_lasting(size)", store_path()), 0);
+	START("tmux", "-D", "-f", "/dev/null", "-u", "-S", "tmux.sock");
+	await(process_finish(SHELL(TMUX "-N new-session -d -x 120 -y 50 \"$MEMSPY\" view " RECORDING)) == 0);
+	await(process_finish(SHELL(TMUX "capture-pane -p | grep -q 'live blocks'")) == 0);
+	FINISH(SHELL(TMUX "send-keys 6"), 0);
+	await(process_finish(SHELL(TMUX "capture-pane -p | grep -q 'store_lasting.* 9.0 MiB'")) == 0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASES_FOR_BOTH_PROBES(a_two_ended_store_is_counted_by_its_callers),
-		CASE(budgets_hold_for_pools),
-		CASE(a_function_may_be_given_by_its_place),
+		CASES_FOR_BOTH_PROBES(budgets_hold_for_pools),
+		CASES_FOR_BOTH_PROBES(a_function_may_be_given_by_its_place),
 		CASE(an_unknown_function_is_refused_with_near_matches),
 		CASES_FOR_BOTH_PROBES(nginx_frees_a_requests_pieces_with_its_pool),
+		CASES_FOR_BOTH_PROBES(every_role_and_argument_is_followed_by_symbol),
+		CASES_FOR_BOTH_PROBES(every_role_is_found_by_its_demangled_name),
+		CASES_FOR_BOTH_PROBES(every_role_is_found_by_its_place_in_a_stripped_library),
+		CASE(the_dashboard_shows_a_pool),
 	};
 	return RUN_CASES(cases);
 }
