@@ -2,6 +2,7 @@
 #include "cli/options.h"
 #include "cli/suppressions.h"
 #include "cli/values.h"
+#include "report/formats.h"
 
 #include <string.h>
 
@@ -265,7 +266,8 @@ const struct option_row option_rows[] = {
 	{ "memory-limit", 0, WATCHING, "SIZE", set_memory_limit, 0,
 	  "for memspy itself (default half of what is free)" },
 	{ "metrics", 0, WATCHING, "FILE", set_metrics, 0, "keep a Prometheus text file up to date" },
-	{ "format", 0, PRINTING, "FORMAT", set_format, 0, "one of those below (default text)" },
+	{ "format", 0, PRINTING, "FORMAT", set_format, 0,
+	  "one of those below (default by the suffix of -o, or text)" },
 	{ "output", 'o', PRINTING, "FILE", set_output, 0, "write there instead of standard output" },
 	{ "snapshot", 0, REPORT | 1 << COMMAND_VIEW, "N", set_snapshot, 0,
 	  "which snapshot, from 0 (default the last)" },
@@ -297,4 +299,15 @@ char *option_choices(const struct option_row *row, enum command command)
 			g_strv_builder_add(words, format->name);
 	g_auto(GStrv) list = g_strv_builder_end(words);
 	return g_strjoinv(" ", list);
+}
+
+bool options_settle_format(struct options *options, GError **error)
+{
+	if (options->format)
+		return true;
+	bool prints = PRINTING >> options->command & 1;
+	options->format = prints && options->output ? report_format_for_path(options->output) : report_formats;
+	return format_applies(options->format, options->command) ||
+	       fail(error, ERROR_USAGE, "%s cannot be written as %s, which the name %s asks for; give --format",
+		    command_rows[options->command].name, options->format->name, options->output);
 }

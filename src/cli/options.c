@@ -152,7 +152,6 @@ bool options_parse(int argc, char **argv, struct options *options, GError **erro
 		.seed = -1,
 		.budgets = { NO_LIMIT, NO_LIMIT, NO_LIMIT },
 		.stop = { false, NO_LIMIT, NO_LIMIT, 0, g_ptr_array_new_with_free_func(g_free) },
-		.format = report_formats,
 		.report.ranking = rankings,
 		.snapshot = SNAPSHOT_LAST,
 		.from = SNAPSHOT_LAST,
@@ -171,7 +170,8 @@ bool options_parse(int argc, char **argv, struct options *options, GError **erro
 	}
 	return parse_options(argc, argv, options, error) &&
 	       (options->help || options->version ||
-		(parse_operands(options, error) && check_combination(options, error)));
+		(parse_operands(options, error) && options_settle_format(options, error) &&
+		 check_combination(options, error)));
 }
 
 void options_clear(struct options *options)

@@ -98,6 +98,9 @@ static inline bool option_applies(const struct option_row *row, enum command com
 	return row->commands >> command & 1;
 }
 
+/** Without --format, the name of the output decides. */
+bool options_settle_format(struct options *options, GError **error);
+
 /** The words that @row takes under @command, with blanks between them; "" if it takes others. */
 char *option_choices(const struct option_row *row, enum command command);
 

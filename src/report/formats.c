@@ -1,4 +1,4 @@
-#include "report/report.h"
+#include "report/formats.h"
 
 const struct report_format report_formats[] = {
 	{ "text", report_text, report_text_diff, report_text_list, .needs_sites = false },
@@ -12,3 +12,24 @@ const struct report_format report_formats[] = {
 	{ "trace", report_trace, .needs_sites = true },
 	{ 0 },
 };
+
+/** The first that fits counts. */
+static const struct suffix {
+	const char *text;
+	report_writer *write;
+} suffixes[] = {
+	{ ".trace.json", report_trace }, { ".json", report_json },     { ".pb.gz", report_pprof },
+	{ ".pprof", report_pprof },      { ".folded", report_folded }, { ".svg", report_flamegraph },
+	{ ".html", report_html },        { ".htm", report_html },      { ".massif", report_massif },
+	{ ".heap", report_jeprof },
+};
+
+const struct report_format *report_format_for_path(const char *path)
+{
+	g_autofree char *lower = g_ascii_strdown(path, -1);
+	for (const struct suffix *suffix = suffixes; suffix < suffixes + G_N_ELEMENTS(suffixes); suffix++)
+		for (const struct report_format *format = report_formats; format->name; format++)
+			if (format->write == suffix->write && g_str_has_suffix(lower, suffix->text))
+				return format;
+	return report_formats;
+}

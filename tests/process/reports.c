@@ -121,6 +121,25 @@ TEST(a_recording_of_each_released_version_opens)
 	}
 }
 
+TEST(the_name_of_the_output_chooses_the_format)
+{
+	record_three_sites();
+	static const char *const names[][2] = { { "x.svg", "flamegraph" }, { "x.HTML", "html" },
+						{ "x.json", "json" },      { "x.trace.json", "trace" },
+						{ "x.pb.gz", "pprof" },    { "x.folded", "folded" },
+						{ "x.massif", "massif" },  { "x.heap", "jeprof" },
+						{ "x.svg.txt", "text" },   { "svg", "text" } };
+	for (size_t i = 0; i < G_N_ELEMENTS(names); i++) {
+		FINISH(MEMSPY("report", "-o", names[i][0], RECORDING), 0);
+		FINISH(MEMSPY("report", "--format", names[i][1], "-o", "other.svg", RECORDING), 0);
+		FINISH(START("cmp", names[i][0], "other.svg"), 0);
+	}
+	FINISH(MEMSPY("diff", "-o", "diff.json", RECORDING, RECORDING), 0);
+	assert_int_equal(number_at(json_of(file_text("diff.json")), "totals.live_bytes"), 0);
+	assert_refusal(MEMSPY("diff", "-o", "diff.svg", RECORDING, RECORDING), 125, "give --format");
+	assert_refusal(MEMSPY("report", "--list", "-o", "list.svg", RECORDING), 125, "text or json");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -130,6 +149,7 @@ int main(void)
 		CASE(output_goes_whole_or_not_at_all),
 		CASE(the_targets_text_stays_text),
 		CASE(a_recording_of_each_released_version_opens),
+		CASE(the_name_of_the_output_chooses_the_format),
 	};
 	return RUN_CASES(cases);
 }
