@@ -35,6 +35,13 @@ TEST(pprof_reads_and_merges)
 	assert_contains(top, HOSTILE_NAME);
 	assert_contains(FINISH(SHELL(PPROF "-top -sample_index=alloc_space export"), 0)->out->str,
 			"of 203102000B total");
+	const char *raw = FINISH(SHELL(PPROF "-raw export"), 0)->out->str;
+	assert_contains(raw, "alloc_objects/count alloc_space/bytes inuse_objects/count inuse_space/bytes");
+	assert_contains(
+		raw, g_strchomp(FINISH(SHELL("readelf -n '%s' | awk '/Build ID/ {printf \"%%s\", $3}' | grep .",
+					     build("fixtures/puppet.c", HOSTILE_BUILD)),
+				       0)
+					->out->str));
 	record("other");
 	FINISH(MEMSPY("report", "--format=pprof", "-o", "second", "other"), 0);
 	assert_contains(FINISH(SHELL(PPROF "-top export second"), 0)->out->str, "of 6204000B total");
@@ -108,19 +115,25 @@ TEST(a_trace_has_counters_and_operations)
 	assert_int_equal(releases, 2);
 }
 
-/** The document once Chromium has run @script in it. It can reach no host. */
-static const char *in_browser(const char *file, const char *closing_tag, const char *script)
+/** The document once Chromium has loaded it. It can reach no host. */
+static const char *document_of(const char *file)
 {
-	g_autoptr(GString) page = g_string_new(file_text("export"));
-	g_string_insert(page, g_strrstr(page->str, closing_tag) - page->str,
-			text_of("<script>%s</script>", script));
-	file_write(file, page->str);
 	return FINISH(SHELL("HOME=$PWD chromium --headless --no-sandbox --disable-gpu "
 			    "--disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' "
 			    "--user-data-dir=profile --dump-dom \"file://$PWD/%s\"",
 			    file),
 		      0)
 		->out->str;
+}
+
+/** The export once Chromium has run @script in it. */
+static const char *in_browser(const char *file, const char *closing_tag, const char *script)
+{
+	g_autoptr(GString) page = g_string_new(file_text("export"));
+	g_string_insert(page, g_strrstr(page->str, closing_tag) - page->str,
+			text_of("<script>%s</script>", script));
+	file_write(file, page->str);
+	return document_of(file);
 }
 
 #define ZOOM_SCRIPT                                                                                            \
@@ -181,6 +194,50 @@ TEST(exports_behave_in_pipes_and_on_terminals)
 	assert_string_equal(file_text("export"), "older");
 }
 
+TEST(pprof_has_the_lines)
+{
+	FINISH(SHELL("echo 'leak 3 100' | \"$MEMSPY\" run --batch -o " RECORDING " '%s'", puppet_path()), 0);
+	FINISH(MEMSPY("report", "--format=pprof", "-o", "export", RECORDING), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_contains(FINISH(SHELL(PPROF "-top -lines export"), 0)->out->str,
+			text_of("puppet.c:%ld\n",
+				number_at(frame_of(report, only_site_in(report, "leak_blocks"), 0), "line")));
+}
+
+/** Go carries the viewer of chrome://tracing, which Debian's Chromium lacks. */
+#define VIEWER_FOLDER "\"$(go env GOROOT)\"/src/cmd/trace/static"
+
+TEST(chromes_trace_viewer_reads_the_trace)
+{
+	require("[ -e " VIEWER_FOLDER "/trace_viewer_full.html ]", "the trace viewer in Go's sources");
+	read_back("trace", text_of("{ echo '<script>'; cat " VIEWER_FOLDER
+				   "/webcomponents.min.js; echo '</script>'; cat " VIEWER_FOLDER
+				   "/trace_viewer_full.html; echo \"<script>const trace = atob('$(base64 -w0 "
+				   "export)');\"; cat '%s'; echo '</script>'; } >viewer.html",
+				   source_path("fixtures/read_trace.js")));
+	const char *model = document_of("viewer.html");
+	json_t *report = REPORT(RECORDING);
+	assert_contains(model, "\nwarnings 0\n");
+	assert_contains(model, text_of("\nprocess %ld puppet\n", number_at(report, "process.pid")));
+	assert_contains(model, text_of("\ncounter heap live_bytes %ld\n", live_bytes));
+	assert_contains(model, "\ncounter rss bytes ");
+	assert_lacks(model, "\ncounter rss bytes 0\n");
+	assert_contains(model, text_of("\ncounter arena glibc 0 committed_bytes %ld\n",
+				       number_at(report, "arenas.0.committed_bytes")));
+	static const char *const operations[] = { "alloc", "dalloc" };
+	const json_t *events = value_at(report, "extent_events");
+	for (size_t i = 0; i < G_N_ELEMENTS(operations); i++) {
+		int64_t calls = 0, size_bytes = 0;
+		for (size_t j = 0; j < json_array_size(events); j++) {
+			bool counts =
+				strcmp(string_at(json_array_get(events, j), "operation"), operations[i]) == 0;
+			calls += counts;
+			size_bytes += counts ? number_at(json_array_get(events, j), "bytes") : 0;
+		}
+		assert_contains(model, text_of("\noperation %s %ld %ld\n", operations[i], calls, size_bytes));
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -195,6 +252,8 @@ int main(void)
 		CASE(the_flame_graph_zooms_in_a_browser),
 		CASE(promtool_accepts_the_metrics),
 		CASE(exports_behave_in_pipes_and_on_terminals),
+		CASE(pprof_has_the_lines),
+		CASE(chromes_trace_viewer_reads_the_trace),
 	};
 	return RUN_CASES(cases);
 }
