@@ -28,7 +28,7 @@ portable: $(BUILD)/memspy
 	$(MAKE) install DESTDIR=$(STAGE) PREFIX=
 	install -d $(STAGE)/lib $(STAGE)/libexec $(STAGE)/share/licenses
 	strip -o $(STAGE)/libexec/memspy $(BUILD)/memspy
-	$(CC) $(BASE_FLAGS) $(WARNINGS) $(CFLAGS) -static -s packaging/launcher.c -o $(STAGE)/bin/memspy
+	$(CC) $(BASE_FLAGS) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -static -s packaging/launcher.c -o $(STAGE)/bin/memspy
 	ldd $(BUILD)/memspy | awk '$$3 ~ /^\// {print $$3, $$1} $$1 ~ /^\// {print $$1, "memspy"}' | \
 	while read -r file name; do \
 		cp -L "$$file" "$(STAGE)/lib/$$name" || exit; \

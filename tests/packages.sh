@@ -12,7 +12,7 @@ bench="clang-format:clang-format heaptrack:heaptrack libjemalloc-dev lua5.4:lua5
 fuzz="clang:clang libclang-rt-dev zstd:zstd"
 lint="clang-format:clang-format clang-tidy:clang-tidy g++:c++ libcmocka-dev libgoogle-perftools-dev libjemalloc-dev
 	libmimalloc-dev libunwind-dev mandoc:mandoc node-typescript:tsc"
-test="$fuzz bsdutils:script chromium:chromium curl:curl dpkg-dev:dpkg-shlibdeps fish:fish gdb:gdb golang-go:go libdevel-nytprof-perl
+test="$fuzz bsdutils:script chromium:chromium curl:curl dpkg-dev:dpkg-shlibdeps fish:fish gdb:gdb git:git golang-go:go libdevel-nytprof-perl
 	 tmux:tmux zsh:zsh default-jdk-headless:javac g++:c++ libcmocka-dev libdebuginfod1 libgoogle-perftools-dev libjemalloc-dev
 	libmimalloc-dev libunwind-dev lua5.4:lua5.4 musl-tools:musl-gcc nodejs:node python3 redis-server:redis-server
 	redis-tools:redis-cli rustc:rustc sqlite3:sqlite3 valgrind:valgrind xz-utils:xz"

@@ -83,6 +83,15 @@ TEST(each_shell_completes_every_option)
 		pid);
 }
 
+TEST(help_has_examples_and_a_slip_gets_a_suggestion)
+{
+	static const char *const commands[] = { "run", "attach", "snapshot", "report", "view", "diff" };
+	for (size_t i = 0; i < G_N_ELEMENTS(commands); i++)
+		assert_contains(strstr(FINISH(MEMSPY(commands[i], "--help"), 0)->out->str, "\nExamples:"),
+				text_of("memspy %s ", commands[i]));
+	assert_refusal(MEMSPY("atach", "name"), 125, "did you mean 'memspy attach'");
+}
+
 TEST(a_process_is_found_by_a_name_that_only_it_has)
 {
 	const char *name = text_of("only-%d", getpid());
@@ -93,6 +102,65 @@ TEST(a_process_is_found_by_a_name_that_only_it_has)
 	assert_refusal(MEMSPY("attach", name), 125, text_of("%d", puppet->pid));
 }
 
+TEST(every_compiler_line_has_the_users_compiler_and_flags)
+{
+	require_plain_build();
+	static const char *const compilers[] = { "gcc", "clang" };
+	for (size_t i = 0; i < 2 * G_N_ELEMENTS(compilers); i++) {
+		// Packagers give them in the environment, and people as arguments.
+		const char *compiler = compilers[i / 2],
+			   *settings = text_of("CC=%s CFLAGS=-DUSER_C CPPFLAGS=-DUSER_CPP LDFLAGS=-Luser_ld",
+					       compiler);
+		// Under -n, make still runs itself, so that one is told to do nothing.
+		g_auto(GStrv) lines = g_strsplit(
+			FINISH(SHELL("MAKEFLAGS= %s make -n -C '%s' BUILD=\"$PWD/built\" MAKE=true VERSION=0 "
+				     "%s all portable",
+				     i % 2 ? settings : "", source_path(".."), i % 2 ? "" : settings),
+			       0)
+				->out->str,
+			"\n", -1);
+		int compiled = 0, linked = 0;
+		for (char **line = lines; *line; line++) {
+			if (!strstr(*line, " -o ") || g_str_has_prefix(*line, "strip ") ||
+			    strstr(*line, "recorder.ld"))
+				continue;
+			assert_true(g_str_has_prefix(*line, text_of("%s ", compiler)));
+			if (strstr(*line, " -c src/recorder/")) {
+				assert_lacks(*line, "USER");
+			} else if (!strstr(*line, ".S -o ")) {
+				assert_contains(*line, " -DUSER_C ");
+				if (strstr(*line, ".c "))
+					assert_contains(*line, " -DUSER_CPP ");
+				if (!strstr(*line, " -c "))
+					assert_contains(*line, " -Luser_ld ");
+				++*(strstr(*line, " -c ") ? &compiled : &linked);
+			}
+		}
+		assert_true(compiled > 100);
+		assert_int_equal(linked, 2);
+	}
+}
+
+/** Under a hook, variables point git to the repository that is being tested. */
+#define GIT "unset $(git rev-parse --local-env-vars) && git "
+
+/** It builds what has been committed, with clang, since the other tests have gcc's build. */
+TEST(a_clone_builds_and_runs)
+{
+	require_plain_build();
+	require(text_of("cd '%s' && [ -e .git ] && " GIT "rev-parse HEAD", source_path("..")),
+		"a git checkout");
+	FINISH(SHELL(GIT "clone -q --depth 1 \"file://$(realpath '%s')\" clone", source_path("..")), 0);
+	// Each line renews the deadline, which a whole build could miss on a loaded machine.
+	struct process *building = SHELL(
+		"MAKEFLAGS= make -C clone -j2 CC=clang CFLAGS=-O0 SANITIZE= BUILD=build; echo \"status $?\"");
+	while (!g_str_has_prefix(process_expect(building, ""), "status "))
+		continue;
+	assert_contains(FINISH(building, 0)->out->str, "\nstatus 0\n");
+	assert_profiles("clone/build/memspy");
+	assert_string_equal(FINISH(SHELL(GIT "-C clone status --short"), 0)->out->str, "");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -100,7 +168,10 @@ int main(void)
 		CASE(the_package_names_its_libraries),
 		CASE(the_tarball_needs_no_library_and_changes_no_variable),
 		CASE(each_shell_completes_every_option),
+		CASE(help_has_examples_and_a_slip_gets_a_suggestion),
 		CASE(a_process_is_found_by_a_name_that_only_it_has),
+		CASE(every_compiler_line_has_the_users_compiler_and_flags),
+		CASE(a_clone_builds_and_runs),
 	};
 	return RUN_CASES(cases);
 }
