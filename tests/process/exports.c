@@ -145,15 +145,35 @@ static const char *in_browser(const char *file, const char *closing_tag, const c
 	"document.documentElement.setAttribute('zoomed', widthOf('descend').getBoundingClientRect().width > "  \
 	"100 * before);"
 
+#define SEARCH_AND_SORT_SCRIPT                                                                                 \
+	"const search = document.getElementById('flame-search'), sites = document.getElementById('sites');"    \
+	"search.value = 'LEAK_BL'; search.dispatchEvent(new Event('input'));"                                  \
+	"[...sites.tHead.rows[0].cells].find(cell => cell.textContent == 'total').click();"                    \
+	"document.documentElement.setAttribute('sorted', "                                                     \
+	"sites.tBodies[0].rows[0].textContent.includes('churn_blocks'));"
+
 TEST(the_page_works_in_a_browser_and_names_stay_text)
 {
 	const char *page = read_back("html", "cat export");
 	assert_lacks(page, "src=\"http");
 	assert_lacks(page, "<b>x");
-	const char *document = in_browser("page.html", "</html>", ZOOM_SCRIPT);
+	const char *document = in_browser("page.html", "</html>", ZOOM_SCRIPT SEARCH_AND_SORT_SCRIPT);
+	assert_contains(document, "Matched: 96.8%");
+	assert_contains(document, "sorted=\"true\"");
+	static const char *const parts[] = { "<h2>RSS", "<h2>Arenas", "dalloc" };
+	for (size_t i = 0; i < G_N_ELEMENTS(parts); i++)
+		assert_contains(document, parts[i]);
 	assert_contains(document, "zoomed=\"true\"");
 	assert_contains(document, "&lt;/script&gt;&lt;b&gt;x");
 	assert_lacks(document, "<b>x");
+}
+
+TEST(the_page_has_a_timeline_once_there_are_samples)
+{
+	struct process *spy = RUN_PUPPET("--interval=50ms", puppet_path());
+	await(process_finish(SHELL("\"$MEMSPY\" report --format html " RECORDING " | grep -q '>live heap<'")) ==
+	      0);
+	FINISH(spy, 0);
 }
 
 TEST(the_flame_graph_zooms_in_a_browser)
@@ -177,6 +197,8 @@ TEST(promtool_accepts_the_metrics)
 	FINISH(SHELL("'%s' check metrics <memspy.prom", promtool), 0);
 	assert_contains(file_text("memspy.prom"), "} 10800\n");
 	assert_contains(file_text("memspy.prom"), "part=\"free_pinned\"");
+	assert_contains(file_text("memspy.prom"), "\nmemspy_arena_resident_bytes{");
+	assert_contains(file_text("memspy.prom"), "\nmemspy_arena_purged_bytes_total{");
 	assert_true(count_lines(file_text("memspy.prom")) < 200);
 }
 
@@ -249,6 +271,7 @@ int main(void)
 		CASE(ms_print_reads_massif),
 		CASE(a_trace_has_counters_and_operations),
 		CASE(the_page_works_in_a_browser_and_names_stay_text),
+		CASE(the_page_has_a_timeline_once_there_are_samples),
 		CASE(the_flame_graph_zooms_in_a_browser),
 		CASE(promtool_accepts_the_metrics),
 		CASE(exports_behave_in_pipes_and_on_terminals),

@@ -52,6 +52,12 @@ TEST(an_unknown_function_is_refused_with_near_matches)
 	assert_refusal(MEMSPY("attach", "--pool=alloc=leak_blokcs(_,size)", text_of("%d", puppet->pid)), 125,
 		       "leak_blocks");
 	puppet_assert_unharmed(puppet);
+	// Which programs a script runs is known only afterwards.
+	file_write("script", text_of("#!/bin/sh\n'%s'; true\n", store_path()));
+	FINISH(START("chmod", "+x", "script"), 0);
+	assert_contains(FINISH(MEMSPY_RUN("--pool=alloc=store_lastin(size)", "--max-peak=1G", "./script"), 125)
+				->err->str,
+			"was not measured");
 }
 
 TEST(nginx_frees_a_requests_pieces_with_its_pool)
