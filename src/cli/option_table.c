@@ -2,7 +2,6 @@
 #include "cli/options.h"
 #include "cli/suppressions.h"
 #include "cli/values.h"
-#include "report/formats.h"
 
 #include <string.h>
 

@@ -35,6 +35,7 @@ typedef void report_writer(FILE *out, const struct snapshot *snapshot, const str
 /** The table ends with an empty row, and starts with the default. */
 struct report_format {
 	const char *name;
+	const char *suffixes[3]; /* of the files that get it by default */
 	report_writer *write;
 	report_writer *write_diff; /* these two may be NULL */
 	/** @list is an array of the facts of each snapshot. */
@@ -45,6 +46,8 @@ struct report_format {
 };
 
 extern const struct report_format report_formats[];
+/** The format that the end of @path suggests, or else the default. */
+const struct report_format *report_format_for_path(const char *path);
 report_writer report_text, report_text_diff, report_json, report_pprof, report_folded, report_flamegraph,
 	report_html, report_massif, report_jeprof, report_trace;
 void report_text_list(FILE *out, const json_t *list);

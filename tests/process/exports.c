@@ -176,6 +176,15 @@ TEST(the_page_has_a_timeline_once_there_are_samples)
 	FINISH(spy, 0);
 }
 
+TEST(the_page_has_the_findings)
+{
+	struct process *hoarder = puppet_ready(START(build("fixtures/hoarder.c", PUPPET_BUILD), "sparse"));
+	const char *page =
+		FINISH(MEMSPY("snapshot", "--format=html", text_of("%d", hoarder->pid)), 0)->out->str;
+	assert_contains(page, "<h2>Findings");
+	assert_contains(page, "malloc_trim(0) would return");
+}
+
 TEST(the_flame_graph_zooms_in_a_browser)
 {
 	assert_contains(read_back("flamegraph", "cat export"), "leak_blocks");
@@ -272,6 +281,7 @@ int main(void)
 		CASE(a_trace_has_counters_and_operations),
 		CASE(the_page_works_in_a_browser_and_names_stay_text),
 		CASE(the_page_has_a_timeline_once_there_are_samples),
+		CASE(the_page_has_the_findings),
 		CASE(the_flame_graph_zooms_in_a_browser),
 		CASE(promtool_accepts_the_metrics),
 		CASE(exports_behave_in_pipes_and_on_terminals),

@@ -83,6 +83,17 @@ TEST(each_shell_completes_every_option)
 		pid);
 }
 
+TEST(zsh_completes_a_process_at_its_prompt)
+{
+	const char *pid = text_of("%d", puppet_start(puppet_path())->pid);
+	FINISH(SHELL("\"$MEMSPY\" completion zsh >_memspy"), 0);
+	file_write(".zshrc", "fpath=(. $fpath); autoload compinit; compinit -uD; LISTMAX=100000; echo ready\n");
+	struct process *shell = SHELL("ZDOTDIR=$PWD TERM=dumb exec script -qc 'zsh -i' /dev/null");
+	process_expect(shell, "ready");
+	process_send(shell, "memspy attach \t\025exit");
+	assert_contains(FINISH(shell, 0)->out->str, pid);
+}
+
 TEST(help_has_examples_and_a_slip_gets_a_suggestion)
 {
 	static const char *const commands[] = { "run", "attach", "snapshot", "report", "view", "diff" };
@@ -168,6 +179,7 @@ int main(void)
 		CASE(the_package_names_its_libraries),
 		CASE(the_tarball_needs_no_library_and_changes_no_variable),
 		CASE(each_shell_completes_every_option),
+		CASE(zsh_completes_a_process_at_its_prompt),
 		CASE(help_has_examples_and_a_slip_gets_a_suggestion),
 		CASE(a_process_is_found_by_a_name_that_only_it_has),
 		CASE(every_compiler_line_has_the_users_compiler_and_flags),

@@ -40,6 +40,7 @@ TEST(the_verdict_is_valgrinds)
 	assert_int_equal(number_at(report, "totals.lost_bytes"), lost_under_valgrind(leaker_path()));
 	const char *text = FINISH(MEMSPY("report", RECORDING), 0)->out->str;
 	assert_contains(text, "reachable from `cache`");
+	assert_contains(text, ", pause ");
 	assert_contains(text, "LEAK: 640 B in 10 blocks");
 }
 
@@ -120,6 +121,27 @@ TEST(without_a_scan_nothing_is_claimed)
 	assert_refusal(MEMSPY("report", "--by=lost", RECORDING), 125, "--leaks");
 }
 
+/** MallocExtension::Register() makes a default instance, and then overwrites the only pointer to it. */
+TEST(what_tcmalloc_loses_itself_can_be_suppressed)
+{
+	file_write("known", "leak:MallocExtension::Register\n");
+	FINISH(MEMSPY_RUN("--leaks", "--suppressions=known",
+			  build("fixtures/loser.c", PUPPET_BUILD " -ltcmalloc_minimal"), "100"),
+	       0);
+	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_bytes"), 100);
+}
+
+TEST(a_register_alone_keeps_a_block)
+{
+	struct process *spy = RUN_PUPPET("--leaks", build("fixtures/juggler.c", PUPPET_BUILD));
+	kill(spy->pid, SIGTERM);
+	assert_true(process_await_error(spy, "Leaked"));
+	FINISH(spy, 128 + SIGTERM);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 0);
+	assert_contains(string_at(only_site_in(report, "make_disguised"), "reachable_from"), "register");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -128,8 +150,10 @@ int main(void)
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
 		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
-		CASE(suppressions_read_as_people_save_them),
+		CASES_FOR_BOTH_PROBES(suppressions_read_as_people_save_them),
 		CASE(without_a_scan_nothing_is_claimed),
+		CASES_FOR_BOTH_PROBES(what_tcmalloc_loses_itself_can_be_suppressed),
+		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
 	};
 	return RUN_CASES(cases);
 }

@@ -52,8 +52,10 @@ TEST(budgets_cover_the_children_of_a_script)
 TEST(what_was_not_measured_does_not_pass)
 {
 	const char *stripped = build("fixtures/puppet.c", "cc -O2 -static -s -pthread {src} -o {out}");
-	FINISH(budget("--max-peak=1G", text_of("'%s'; true", stripped)), 125);
-	FINISH(budget("--max-leak=1G", text_of("'%s'; true", stripped)), 125);
+	assert_contains(FINISH(budget("--max-peak=1G", text_of("'%s'; true", stripped)), 125)->err->str,
+			"no allocator");
+	assert_contains(FINISH(budget("--max-leak=1G", text_of("'%s'; true", stripped)), 125)->err->str,
+			"no allocator");
 	struct process *spy = RUN_PUPPET("--max-peak=1G", "--duration=200ms", puppet_path());
 	assert_true(process_await_error(spy, "NO VERDICT"));
 	FINISH(spy, 125);
@@ -118,17 +120,67 @@ TEST(gdb_is_started_on_request)
 	process_expect(spy, "exited normally");
 }
 
+/** Only jump probes lose events: at a breakpoint, the target waits. */
+TEST(lost_events_give_no_verdict)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, "--max-peak=1G", "--max-leak=1G",
+				     text_of("%d", puppet->pid));
+	assert_true(process_await_error(spy, "memspy: attached"));
+	memspy_snapshot(spy, 1);
+	kill(spy->pid, SIGSTOP);
+	await(process_state(spy->pid) == 'T');
+	puppet_do(puppet, "churn 1000000 8");
+	kill(spy->pid, SIGCONT);
+	kill(spy->pid, SIGINT);
+	FINISH(spy, 125);
+	assert_contains(spy->err->str,
+			text_of("NO VERDICT on leaked for puppet (%d): events were lost", puppet->pid));
+	assert_contains(spy->err->str,
+			text_of("NO VERDICT on peak heap for puppet (%d): events were lost", puppet->pid));
+	assert_null(value_at(REPORT(RECORDING), "totals.lost_bytes"));
+	assert_contains(FINISH(MEMSPY("diff", "--max-growth=1G", RECORDING), 125)->err->str,
+			"events were lost");
+}
+
+TEST(a_scan_that_may_miss_leaks_gives_no_verdict)
+{
+	struct process *puppet =
+		puppet_start(build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -lmimalloc"));
+	struct process *spy = memspy_attach(puppet->pid, "--max-leak=1G");
+	kill(spy->pid, SIGINT);
+	assert_contains(FINISH(spy, 125)->err->str, "can hide leaks");
+}
+
+TEST(a_purge_by_jemalloc_stops_in_its_call)
+{
+	struct process *puppet =
+		puppet_ready(START("env", "MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0",
+				   build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc")));
+	struct process *spy = memspy_attach(puppet->pid, "--stop-when=op=purge_forced");
+	process_send(puppet, "churn 1 1000000");
+	assert_contains(strstr(FINISH(spy, 0)->err->str, "in purge_forced of"), "churn_blocks");
+	await(process_state(puppet->pid) == 'T');
+	kill(puppet->pid, SIGCONT);
+	process_expect(puppet, "done");
+	FINISH(puppet, 0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(a_diff_matches_sites_across_builds),
 		CASE(a_diff_of_one_recording_spans_its_snapshots),
 		CASES_FOR_BOTH_PROBES(budgets_cover_the_children_of_a_script),
-		CASE(what_was_not_measured_does_not_pass),
+		CASES_FOR_BOTH_PROBES(what_was_not_measured_does_not_pass),
 		CASE(a_peak_just_before_an_exec_counts),
 		CASES_FOR_BOTH_PROBES(each_condition_stops_in_its_call),
 		CASES_FOR_BOTH_PROBES(the_printed_gdb_command_shows_the_caller_and_continues),
 		CASES_FOR_BOTH_PROBES(gdb_is_started_on_request),
+		CASE(lost_events_give_no_verdict),
+		CASES_FOR_BOTH_PROBES(a_scan_that_may_miss_leaks_gives_no_verdict),
+		CASES_FOR_BOTH_PROBES(a_purge_by_jemalloc_stops_in_its_call),
+
 	};
 	return RUN_CASES(cases);
 }
