@@ -178,12 +178,15 @@ static uint64_t clone_flags(const struct thread *parent)
 		return 0;
 	struct arch_syscall call = arch_syscall_of(&regs);
 	uint64_t flags = 0;
-	if (call.number == SYS_clone3)
-		target_read_some(parent->target, call.args[0], &flags, sizeof flags);
-	else if (call.number == SYS_clone)
+	if (call.number == SYS_clone3) {
+		// During an attach, an exec may have taken away the thread through which the process is read.
+		if (syscall(SYS_ptrace, PTRACE_PEEKDATA, parent->tid, call.args[0], &flags) != 0)
+			target_read_some(parent->target, call.args[0], &flags, sizeof flags);
+	} else if (call.number == SYS_clone) {
 		flags = call.args[0];
-	else if (call.number == SYS_vfork)
+	} else if (call.number == SYS_vfork) {
 		flags = CLONE_VM | CLONE_VFORK;
+	}
 	return flags;
 }
 
