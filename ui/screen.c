@@ -91,10 +91,12 @@ void screen_open(void)
 	// On the terminal's own background, whether that is light or dark.
 	screen.has_colour = (!getenv("NO_COLOR") || !*getenv("NO_COLOR")) && has_colors() &&
 			    start_color() == OK && use_default_colors() == OK;
-	const short colours[] = { COLOR_GREEN, COLORS >= 256 ? 172 : COLOR_MAGENTA,
-				  COLORS >= 256 ? 32 : COLOR_CYAN, COLOR_RED };
+	// Mid tones stand out from white and from black. The eight basic colours are the theme's to choose.
+	static const short colours[][2] = {
+		{ COLOR_GREEN, 28 }, { COLOR_MAGENTA, 130 }, { COLOR_CYAN, 32 }, { COLOR_RED, 196 }
+	};
 	for (size_t i = 0; screen.has_colour && i < G_N_ELEMENTS(colours); i++)
-		init_pair((short)(i + 1), colours[i], -1);
+		init_pair((short)(i + 1), colours[i][COLORS >= 256], -1);
 	raw();
 	noecho();
 	nonl();
@@ -202,10 +204,13 @@ void screen_draw(int row, const char *text, int skipped, bool lit)
 	move(row, 0);
 	for (int column = 0; column < COLS; column++)
 		addch(' ');
+	attr_t style = A_NORMAL;
 	for (int column = -skipped, width = 0; *text; text = g_utf8_next_char(text), column += width) {
 		wchar_t character = character_at(text, &width);
-		if (width == 0 && !lit)
-			attrset((int)style_of((unsigned)character - FIRST_MARK));
+		if (width == 0)
+			style = style_of((unsigned)character - FIRST_MARK);
+		// In reverse, a sparkline would read upside down.
+		attrset((int)(lit && (character < L'▁' || character > L'▇') ? A_REVERSE : style));
 		if (column + width > COLS) {
 			mvaddstr(row, COLS - 1, glyph("…", "~"));
 			return;
@@ -239,8 +244,9 @@ void append_bar(GString *out, double share, int width)
 
 void append_spark(GString *out, double share)
 {
+	// No full block, which would run into the line above.
 	static const char *const heights[][2] = { { "▁", "_" }, { "▂", "_" }, { "▃", "." }, { "▄", "." },
-						  { "▅", "-" }, { "▆", "~" }, { "▇", "~" }, { "█", "^" } };
-	size_t height = share > 0 ? (size_t)(MIN(share, 1) * 7 + 0.5) : 0;
+						  { "▅", "-" }, { "▆", "~" }, { "▇", "^" } };
+	size_t height = share > 0 ? (size_t)(MIN(share, 1) * 6 + 0.5) : 0;
 	g_string_append(out, glyph(heights[height][0], heights[height][1]));
 }
