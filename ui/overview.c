@@ -104,21 +104,22 @@ static void add_findings(struct ui *ui)
 	if (screen_rows() >= ROOMY_ROWS)
 		report_caveats(text, ui->snap->facts);
 	page_add_text(lines, "", text);
-	int room = screen_rows() - FRAME_ROWS - (int)ui->page.head->len - 2 - LEAST_SITE_ROWS;
+	int room = screen_rows() - FRAME_ROWS - (int)ui->page.head->len - 2 -
+		   MIN(LEAST_SITE_ROWS, (int)ui->page.lines->len);
 	if (lines->len && room > 0)
 		page_add(ui->page.head, " ");
 	for (int i = 0; i < MIN((int)lines->len, room); i++)
 		page_add(ui->page.head, "%s",
-			 i + 1 == room && room < (int)lines->len ? DIM "  ... Arenas (4) has all findings."
+			 i + 1 == room && room < (int)lines->len ? DIM
+				 "  ... The last line of Arenas (4) has all findings."
 								 : (const char *)lines->pdata[i]);
 }
 
 void overview_build(struct ui *ui)
 {
-	add_trend(ui, "RSS", "rss.program_bytes", "rss.peak_bytes", SAMPLE_RSS_BYTES, BLUE);
 	add_trend(ui, "Heap", "heaps.malloc.live_bytes", "heaps.malloc.peak_bytes", SAMPLE_PEAK_BYTES, GREEN);
+	add_trend(ui, "RSS", "rss.program_bytes", "rss.peak_bytes", SAMPLE_RSS_BYTES, BLUE);
 	add_ledger(ui);
-	add_findings(ui);
 	size_t top = (size_t)CLAMP(screen_rows(), 1, MAX_LISTED_ROWS);
 	g_autoptr(GPtrArray) sites = report_select(
 		ui->snap, &(struct report_options){ rankings, top, NULL,
@@ -126,9 +127,6 @@ void overview_build(struct ui *ui)
 							    ? NULL
 							    : ui->snap->heap_names[HEAP_MALLOC] });
 	g_autoptr(GString) line = g_string_new(NULL);
-	page_add(ui->page.head, " ");
-	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES%s", "LIVE", "BLOCKS",
-		 report_estimate_mark(ui->snap->facts));
 	for (guint i = 0; i < MIN(sites->len, top); i++) {
 		const struct snapshot_site *site = sites->pdata[i];
 		if (!site->counters[SITE_LIVE_BLOCKS])
@@ -143,4 +141,8 @@ void overview_build(struct ui *ui)
 	}
 	if (ui->page.lines->len == 0)
 		page_add(ui->page.lines, DIM "  No block that memspy has seen made is live.");
+	add_findings(ui);
+	page_add(ui->page.head, " ");
+	page_add(ui->page.head, BOLD "%10s %11s  TOP SITES%s", "LIVE", "BLOCKS",
+		 report_estimate_mark(ui->snap->facts));
 }
