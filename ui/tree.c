@@ -11,6 +11,12 @@ struct grower {
 	int64_t *weights; /* of each path, with all that it leads to */
 };
 
+/** A heavy branch needs no key to show, nor does one that has no others beside it. */
+static bool is_worth_opening(const struct grower *grower, int64_t weight, guint branches)
+{
+	return (double)weight >= grower->total / OPEN_SHARE || branches == 1;
+}
+
 /** Returns whether it is open. */
 static bool add_branch(const struct grower *grower, uint64_t id, const char *name, int64_t weight, int indent,
 		       bool has_more, bool starts_open)
@@ -28,18 +34,20 @@ static bool add_branch(const struct grower *grower, uint64_t id, const char *nam
 	return is_open && ui->page.lines->len < MAX_LINES;
 }
 
-static void add_callers(const struct grower *grower, const GArray *paths, uint64_t above, int indent)
+static void add_callers(const struct grower *grower, const GArray *paths, uint64_t above, int indent,
+			bool above_has_siblings)
 {
 	const struct name_tree *names = &grower->ui->names;
 	g_autoptr(GArray) groups = name_tree_group(names, paths);
+	// A chain with no fork in it stays in one column.
+	indent += above && (above_has_siblings || groups->len > 1);
 	for (guint i = 0; i < MIN(groups->len, MAX_BRANCHES); i++) {
 		const struct path_group *group = &g_array_index(groups, struct path_group, i);
 		uint64_t id = (above + group->name) * ARCH_MULTIPLIER | 1;
-		// A lone caller needs no key to show.
 		if ((group->name || !above) &&
 		    add_branch(grower, id, names->names->pdata[group->name], group->weight, indent,
-			       group->callers->len > 0, above && groups->len == 1))
-			add_callers(grower, group->callers, id, indent + (!above || groups->len > 1));
+			       group->callers->len > 0, is_worth_opening(grower, group->weight, groups->len)))
+			add_callers(grower, group->callers, id, indent, !above || groups->len > 1);
 	}
 }
 
@@ -68,7 +76,7 @@ static void add_callees(const struct grower *grower, const GArray *children, int
 		int64_t weight = grower->weights[path];
 		g_autoptr(GArray) next = callees_of(grower, path);
 		if (add_branch(grower, path, name_tree_name(&grower->ui->names, path), weight, indent,
-			       next->len, (double)weight >= grower->total / OPEN_SHARE || children->len == 1))
+			       next->len, is_worth_opening(grower, weight, children->len)))
 			add_callees(grower, next, indent + (children->len > 1 || next->len > 1));
 	}
 }
@@ -88,7 +96,7 @@ void tree_build(struct ui *ui)
 	page_add(ui->page.head, REVERSE "%10s" BOLD "  SHARE  %s", title,
 		 ui->layout == LAYOUT_CALLERS ? "FUNCTION, AND WHAT CALLS IT" : "FUNCTION, AND WHAT IT CALLS");
 	if (ui->layout == LAYOUT_CALLERS) {
-		add_callers(&grower, paths, 0, 0);
+		add_callers(&grower, paths, 0, 0, false);
 		return;
 	}
 	g_autofree int64_t *weights = export_sum_paths(&ui->names, paths);
