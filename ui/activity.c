@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-enum { LABEL_COLUMNS = 28, STACK_WIDTH = 120, PANEL_SHARE = 3 };
+enum { LABEL_COLUMNS = 29, STACK_WIDTH = 120, PANEL_SHARE = 3 };
 
 static void add_trend(struct ui *ui, const char *label, enum sample_field field, const char *colour)
 {
@@ -11,7 +11,7 @@ static void add_trend(struct ui *ui, const char *label, enum sample_field field,
 	g_autoptr(GString) line = g_string_new(NULL);
 	uint64_t total =
 		timeline->len ? SNAPSHOT_ROW(ui->snap, timeline, sample, timeline->len - 1)->fields[field] : 0;
-	g_string_printf(line, "%-15s" BOLD "%10s  " PLAIN "%s", label, word_bytes(total).text, colour);
+	g_string_printf(line, "%-16s" BOLD "%10s  " PLAIN "%s", label, word_bytes(total).text, colour);
 	append_timeline(line, ui->snap, field, true, screen_columns() - LABEL_COLUMNS);
 	page_add_text(ui->page.head, "", line);
 }
@@ -42,7 +42,9 @@ void activity_build(struct ui *ui)
 		if (!matches || matches[event->node] || strcasestr(line->str, ui->filter->str))
 			page_add_choice(&ui->page, snap->dropped_events + i + 1, line);
 	}
-	if (ui->page.lines->len == 0)
+	if (ui->page.lines->len == 0 && snap->events->len)
+		page_add(ui->page.lines, DIM "  Nothing in the log matches. Esc clears the filters.");
+	else if (ui->page.lines->len == 0)
 		page_add(ui->page.lines, DIM
 			 "  Nothing yet. An allocator that has enough memory, and keeps it, makes no calls.");
 	ui->page.panel_rows = ui->page.ids->len ? screen_rows() / PANEL_SHARE : 0;

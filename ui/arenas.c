@@ -71,7 +71,7 @@ void arenas_describe(struct ui *ui, uint64_t id)
 	page_add_text(ui->page.panel, BOLD, text);
 }
 
-void arenas_open(struct ui *ui, uint64_t id)
+void arenas_show_activity(struct ui *ui, uint64_t id)
 {
 	g_string_truncate(ui->arena_name, 0);
 	if (id != WHOLE_PROCESS)

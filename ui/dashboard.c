@@ -32,6 +32,7 @@ static void ui_init(struct ui *ui, const char *path)
 			   .paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path)),
 			   .toggled = g_hash_table_new(NULL, NULL),
 			   .history = g_array_new(FALSE, FALSE, sizeof(struct moment)),
+			   .detail = g_ptr_array_new_with_free_func(g_free),
 			   .operation = -1,
 			   .arena_name = g_string_new(NULL) };
 	page_init(&ui->page);
@@ -44,6 +45,7 @@ static void ui_clear(struct ui *ui)
 	growth_restart(ui);
 	g_array_unref(ui->history);
 	g_array_unref(ui->paths);
+	g_ptr_array_unref(ui->detail);
 	name_tree_clear(&ui->names);
 	page_clear(&ui->page);
 	g_hash_table_destroy(ui->toggled);
@@ -103,6 +105,7 @@ static void take_payload(struct ui *ui, const GString *payload)
 	if (ui->snap->reclaims != reclaims) {
 		forget_nodes(ui);
 		ui->view = ui->view == VIEW_SITE ? ui->view_below : ui->view;
+		ui->view_before_help = ui->view_below;
 	}
 	growth_note(ui, ui->snap);
 	frame_note_pace(ui);

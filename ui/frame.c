@@ -77,6 +77,16 @@ enum view_id frame_tab_at(const struct ui *ui, int column)
 	return tab < tab_count(ui) ? tab : TABS;
 }
 
+/** Where the user is in a list that does not fit. */
+static void append_position(GString *out, const struct ui *ui)
+{
+	const struct place *place = &ui->places[ui->view];
+	int count = (int)ui->page.lines->len, rows = page_list_rows(ui);
+	if (count > rows)
+		g_string_append_printf(out, DIM "%d/%d" PLAIN,
+				       page_chosen(ui) ? place->row + 1 : place->top + rows, count);
+}
+
 static void append_tabs(GString *line, const struct ui *ui)
 {
 	for (enum view_id tab = 0; tab < tab_count(ui); tab++)
@@ -92,7 +102,11 @@ static void append_tabs(GString *line, const struct ui *ui)
 		: ui_has_ended(ui) ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
 						     facts_number(ui->snap->facts, "process.exit_status"))
 				   : g_strdup("");
-	append_right(line, state);
+	g_autoptr(GString) right = g_string_new(NULL);
+	append_position(right, ui);
+	g_string_append_printf(right, "%s%s", right->len && *state ? " " : "", state);
+	append_right(line,
+		     text_width(line->str) + text_width(right->str) < screen_columns() ? right->str : state);
 }
 
 static void append_footer(GString *line, const struct ui *ui)
@@ -111,6 +125,15 @@ static void append_footer(GString *line, const struct ui *ui)
 	} else {
 		keys_footer(ui, line);
 	}
+}
+
+static void append_rule(GString *line, const char *note)
+{
+	enum { TAIL_COLUMNS = 2 };
+	int before = screen_columns() - text_width(note) - TAIL_COLUMNS;
+	g_string_append(line, DIM);
+	for (int column = 0; column < before + TAIL_COLUMNS; column++)
+		g_string_append_printf(line, "%s%s", column == before ? note : "", glyph("─", "-"));
 }
 
 static const char *line_at(const GPtrArray *lines, int index)
@@ -139,9 +162,8 @@ void frame_draw(struct ui *ui)
 				    page_chosen(ui) && index == place->row);
 		else if (row > panel_top)
 			screen_draw(row, line_at(page->panel, row - panel_top - 1), place->column, false);
-		for (int column = 0; row == panel_top && column < screen_columns(); column++)
-			g_string_append(line, column ? glyph("─", "-") : glyph(DIM "─", DIM "-"));
 	}
+	append_rule(line, (int)page->panel->len >= last - panel_top ? " Enter shows the rest " : "");
 	if (panel_top < last)
 		screen_draw(panel_top, line->str, 0, false);
 	append_tabs(g_string_truncate(line, 0), ui);

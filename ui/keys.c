@@ -20,7 +20,7 @@ static void turn_page(struct ui *ui, int pages)
 
 static void shift(struct ui *ui, int columns)
 {
-	ui->places[ui->view].column = MAX(ui->places[ui->view].column + columns, 0);
+	page_shift(ui, columns);
 	ui->is_stale = false;
 }
 
@@ -28,7 +28,7 @@ static void go_back(struct ui *ui, int unused)
 {
 	(void)unused;
 	if (ui->view >= TABS) {
-		ui->view = ui->view_below;
+		ui->view = ui->view == VIEW_HELP ? ui->view_before_help : ui->view_below;
 	} else {
 		g_string_truncate(ui->filter, 0);
 		g_string_truncate(ui->arena_name, 0);
@@ -42,8 +42,13 @@ static void show_view(struct ui *ui, int view)
 		ui_say(ui, "Only `memspy run` has the program's output.");
 		return;
 	}
+	if (view == VIEW_HELP && ui->view == VIEW_HELP) {
+		go_back(ui, 0);
+		return;
+	}
 	ui->view_below = ui->view < TABS ? ui->view : ui->view_below;
-	ui->view = view == VIEW_HELP && ui->view == VIEW_HELP ? ui->view_below : (enum view_id)view;
+	ui->view_before_help = ui->view;
+	ui->view = (enum view_id)view;
 }
 
 static void step_view(struct ui *ui, int step)
@@ -128,6 +133,13 @@ static void step_arena(struct ui *ui, int step)
 	g_string_truncate(ui->arena_name, 0);
 }
 
+static void follow_arena(struct ui *ui, int unused)
+{
+	(void)unused;
+	if (page_chosen(ui))
+		arenas_show_activity(ui, page_chosen(ui));
+}
+
 static void step_snapshot(struct ui *ui, int step)
 {
 	ui->wanted_snapshot = CLAMP(ui->wanted_snapshot + step, 0, (long)ui->snap->count - 1);
@@ -160,9 +172,9 @@ static const struct binding {
 	void (*act)(struct ui *ui, int argument);
 	int argument;
 	unsigned where;
-	const char *label; /* NULL if the row above speaks for it */
-	const char *hint;  /* NULL if it is not in the footer */
-	const char *help;
+	const char *label;
+	const char *hint; /* NULL if it is not in the footer */
+	const char *help; /* NULL if the row above speaks for it */
 } bindings[] = {
 	{ { '1' }, show_view, 0, ALWAYS, "1-7", NULL, "go to a view" },
 	{ { '2' }, show_view, 1, .where = ALWAYS },
@@ -199,19 +211,25 @@ static const struct binding {
 	  NULL,
 	  "a page down and up, as do PgDn and PgUp" },
 	{ { 'b', SPECIAL(KEY_PPAGE), CONTROL('B') }, turn_page, -1, .where = ALWAYS },
-	{ { 'g', SPECIAL(KEY_HOME) }, move_by, -FAR, ALWAYS, "g G", NULL, "the first and the last line" },
+	{ { 'g', SPECIAL(KEY_HOME) },
+	  move_by,
+	  -FAR,
+	  ALWAYS,
+	  "g G",
+	  NULL,
+	  "the first and the last line, as do Home and End" },
 	{ { 'G', SPECIAL(KEY_END) }, move_by, FAR, .where = ALWAYS },
 	{ { '\r', '\n', SPECIAL(KEY_ENTER) },
 	  open_chosen,
 	  0,
-	  IN(SITE_LISTS | 1 << VIEW_ARENAS),
+	  IN(SITE_LISTS | 1 << VIEW_ARENAS | 1 << VIEW_ACTIVITY),
 	  "Enter",
 	  "open",
-	  "a site's details, a branch, an arena's activity; or click twice" },
+	  "all about the chosen line, or a branch of a tree; or click twice" },
 	{ { KEY_ESCAPE, SPECIAL(KEY_BACKSPACE) },
 	  go_back,
 	  0,
-	  IN(1 << VIEW_SITE | 1 << VIEW_HELP),
+	  IN(1 << VIEW_SITE | 1 << VIEW_DETAIL | 1 << VIEW_HELP),
 	  "Esc",
 	  "back",
 	  "go back, or clear the filters" },
@@ -253,7 +271,14 @@ static const struct binding {
 	  "m",
 	  "mark",
 	  "count Growth from now" },
-	{ { 'a' }, step_arena, 1, IN(1 << VIEW_ACTIVITY), "a", "arena", "show the Activity of the next arena" },
+	{ { 'a' },
+	  step_arena,
+	  1,
+	  IN(1 << VIEW_ACTIVITY),
+	  "a",
+	  "arena",
+	  "show the Activity of the next arena, or the one chosen in Arenas" },
+	{ { 'a' }, follow_arena, 0, IN(1 << VIEW_ARENAS), "a", "activity", NULL },
 	{ { 'o' },
 	  step_operation,
 	  1,
@@ -332,7 +357,7 @@ void keys_footer(const struct ui *ui, GString *out)
 void help_build(struct ui *ui)
 {
 	for_each_binding (binding)
-		if (binding->label)
+		if (binding->help)
 			page_add(ui->page.lines, BOLD "%8s" PLAIN "  %s", binding->label, binding->help);
 	// The way out comes first: a small screen does not show every line.
 	g_ptr_array_insert(ui->page.lines, 0, g_ptr_array_steal_index(ui->page.lines, ui->page.lines->len - 1));

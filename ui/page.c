@@ -7,11 +7,12 @@ const struct view views[VIEWS] = {
 	[VIEW_OVERVIEW] = { "Overview", overview_build, NULL, site_open },
 	[VIEW_SITES] = { "Sites", sites_build, sites_describe, sites_open },
 	[VIEW_GROWTH] = { "Growth", growth_build, sites_describe, site_open },
-	[VIEW_ARENAS] = { "Arenas", arenas_build, arenas_describe, arenas_open },
-	[VIEW_ACTIVITY] = { "Activity", activity_build, activity_describe, NULL },
+	[VIEW_ARENAS] = { "Arenas", arenas_build, arenas_describe, detail_open },
+	[VIEW_ACTIVITY] = { "Activity", activity_build, activity_describe, detail_open },
 	[VIEW_MAPS] = { "Maps", maps_build, NULL, NULL },
 	[VIEW_OUTPUT] = { "Output", output_build, NULL, NULL },
 	[VIEW_SITE] = { "Site", site_build, NULL, NULL },
+	[VIEW_DETAIL] = { "Detail", detail_build, NULL, NULL },
 	[VIEW_HELP] = { "Help", help_build, NULL, NULL },
 };
 
@@ -91,6 +92,23 @@ void page_move(struct ui *ui, int lines)
 	keep_within(ui);
 	// At the top, the choice stays with whatever comes first.
 	place->id = place->row ? page_chosen(ui) : 0;
+}
+
+static int widest_of(const GPtrArray *lines)
+{
+	int widest = 0;
+	for (guint i = 0; i < lines->len; i++) {
+		int width = text_width(lines->pdata[i]);
+		widest = MAX(widest, width);
+	}
+	return widest;
+}
+
+void page_shift(struct ui *ui, int columns)
+{
+	struct place *place = &ui->places[ui->view];
+	int list = widest_of(ui->page.lines), panel = widest_of(ui->page.panel);
+	place->column = MAX(MIN(place->column + columns, MAX(list, panel) - screen_columns()), 0);
 }
 
 void page_settle(struct ui *ui)

@@ -16,6 +16,7 @@ enum view_id {
 	VIEW_OUTPUT,
 	TABS,
 	VIEW_SITE = TABS,
+	VIEW_DETAIL,
 	VIEW_HELP,
 	VIEWS
 };
@@ -53,7 +54,8 @@ struct ui {
 	bool is_recording;
 	long wanted_snapshot; /* of a recording */
 
-	enum view_id view, view_below; /* the tab over which a site or the help is shown */
+	enum view_id view, view_below; /* the tab over which details or the help are shown */
+	enum view_id view_before_help;
 	struct place places[VIEWS];
 	struct page page;
 	bool is_stale;
@@ -71,6 +73,9 @@ struct ui {
 	GHashTable *toggled; /* tree lines that the user has opened or closed */
 	uint32_t site;       /* in VIEW_SITE */
 	unsigned reclaims;
+
+	uint64_t detail_id; /* of the line that VIEW_DETAIL is about */
+	GPtrArray *detail;  /* its text, which outlasts that line */
 
 	GArray *history; /* struct moment, since the start or the mark */
 	uint64_t history_step_ms;
@@ -108,6 +113,8 @@ void page_settle(struct ui *ui);
 int page_list_top(const struct ui *ui);
 int page_list_rows(const struct ui *ui);
 void page_move(struct ui *ui, int lines);
+/** Sideways, no further than the end of the longest line. */
+void page_shift(struct ui *ui, int columns);
 /** 0 if none is chosen. */
 uint64_t page_chosen(const struct ui *ui);
 /** Its filter, as the reports take it. */
@@ -146,8 +153,11 @@ void growth_note(struct ui *ui, const struct snapshot *snapshot);
 void growth_restart(struct ui *ui);
 void arenas_build(struct ui *ui);
 void arenas_describe(struct ui *ui, uint64_t id);
-void arenas_open(struct ui *ui, uint64_t id);
+/** Goes to the Activity of the arena on the line @id. */
+void arenas_show_activity(struct ui *ui, uint64_t id);
 void activity_build(struct ui *ui);
 void activity_describe(struct ui *ui, uint64_t id);
+void detail_open(struct ui *ui, uint64_t id);
+void detail_build(struct ui *ui);
 void maps_build(struct ui *ui);
 void output_build(struct ui *ui);
