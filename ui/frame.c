@@ -32,16 +32,30 @@ static void append_right(GString *line, const char *text)
 			       MAX(screen_columns() - text_width(line->str) - text_width(text), 1), "", text);
 }
 
+/** The name gives way to the figures: escaped, it can take most of a row. */
+static void prepend_name(GString *line, const char *name)
+{
+	enum { LEAST_COLUMNS = 4 };
+	g_autoptr(GString) shown = g_string_new(BOLD);
+	append_escaped(shown, name);
+	int room = MAX(screen_columns() - text_width(line->str), LEAST_COLUMNS);
+	if (text_width(shown->str) > room) {
+		while (text_width(shown->str) >= room)
+			g_string_truncate(shown,
+					  (size_t)(g_utf8_prev_char(shown->str + shown->len) - shown->str));
+		g_string_append(shown, glyph("…", "~"));
+	}
+	g_string_prepend(line, shown->str);
+}
+
 static void append_header(GString *line, const struct ui *ui)
 {
 	const json_t *facts = ui->snap->facts;
 	const char *allocator = json_string_value(json_array_get(facts_get(facts, "capture.allocators"), 0));
-	g_string_append(line, BOLD);
 	if (!facts) {
-		g_string_append(line, "memspy");
+		g_string_append(line, BOLD "memspy");
 		return;
 	}
-	append_escaped(line, facts_text(facts, "process.name"));
 	g_string_append_printf(line, PLAIN " %" PRIu64 "  ", facts_number(facts, "process.pid"));
 	append_escaped(line, allocator ? allocator : "no allocator");
 	append_escaped(g_string_append(line, "  "), facts_text(facts, "capture.probes"));
@@ -59,6 +73,7 @@ static void append_header(GString *line, const struct ui *ui)
 					       : "",
 			       ui->pace.overhead_percent >= 10 ? YELLOW : "", ui->pace.overhead_percent,
 			       lost ? RED : "", word_count(lost).text);
+	prepend_name(line, facts_text(facts, "process.name"));
 	struct word elapsed = word_duration(facts_number(facts, "elapsed_ms"));
 	if (text_width(line->str) + text_width(elapsed.text) < screen_columns())
 		append_right(line, elapsed.text);
