@@ -14,7 +14,7 @@ struct dashboard {
 	struct ui ui;
 	struct dashboard_setup setup;
 	GThreadPool *thread;
-	GAsyncQueue *payloads, *messages;
+	GAsyncQueue *payloads, *messages, *progress;
 	_Atomic unsigned orders;
 	_Atomic unsigned unshown; /* payloads that have yet to be taken in */
 	_Atomic uint32_t site;
@@ -28,6 +28,8 @@ static void ui_init(struct ui *ui, const char *path)
 			   .is_stale = true,
 			   .filter = g_string_new(NULL),
 			   .message = g_string_new(NULL),
+			   .progress = g_string_new(NULL),
+			   .fed_us = g_get_monotonic_time(),
 			   .ranking = rankings,
 			   .paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path)),
 			   .toggled = g_hash_table_new(NULL, NULL),
@@ -49,7 +51,7 @@ static void ui_clear(struct ui *ui)
 	name_tree_clear(&ui->names);
 	page_clear(&ui->page);
 	g_hash_table_destroy(ui->toggled);
-	GString *texts[] = { ui->filter, ui->message, ui->arena_name };
+	GString *texts[] = { ui->filter, ui->message, ui->progress, ui->arena_name };
 	for (size_t i = 0; i < G_N_ELEMENTS(texts); i++)
 		g_string_free(texts[i], TRUE);
 	snapshot_free(ui->snap);
@@ -97,8 +99,7 @@ static void take_payload(struct ui *ui, const GString *payload)
 {
 	unsigned reclaims = ui->snap->reclaims;
 	json_auto_t *scan = json_incref(facts_get(ui->snap->facts, "leaks"));
-	bool is_first = !ui->snap->facts,
-	     well_formed = snapshot_apply(ui->snap, (const uint8_t *)payload->str, payload->len, NULL);
+	bool well_formed = snapshot_apply(ui->snap, (const uint8_t *)payload->str, payload->len, NULL);
 	g_assert(well_formed);
 	ui->snap->count = ui->snap->index + 1;
 	snapshot_settle(ui->snap);
@@ -109,8 +110,8 @@ static void take_payload(struct ui *ui, const GString *payload)
 	}
 	growth_note(ui, ui->snap);
 	frame_note_pace(ui);
-	if (is_first)
-		g_string_truncate(ui->message, 0);
+	g_string_truncate(ui->progress, 0);
+	ui->fed_us = g_get_monotonic_time();
 	if (facts_get(ui->snap->facts, "leaks") && !json_equal(scan, facts_get(ui->snap->facts, "leaks"))) {
 		g_autoptr(GString) verdict = g_string_new(NULL);
 		report_leak_verdict(verdict, ui->snap->facts);
@@ -130,6 +131,12 @@ static void run(void *job, void *data)
 		for (char *text; (text = g_async_queue_try_pop(dashboard->messages));
 		     g_free(text), changed = ui->is_stale = true)
 			ui_say(ui, "%s", text);
+		for (char *text; (text = g_async_queue_try_pop(dashboard->progress));
+		     g_free(text), changed = true)
+			append_escaped(g_string_truncate(ui->progress, 0),
+				       ui->is_paused || ui_has_ended(ui) ? "" : text);
+		if (ui->is_paused)
+			ui->fed_us = g_get_monotonic_time();
 		for (GString *payload; !ui->is_paused && (payload = g_async_queue_try_pop(dashboard->payloads));
 		     payload_free(payload), dashboard->unshown--)
 			take_payload(ui, payload);
@@ -139,7 +146,7 @@ static void run(void *job, void *data)
 			shown_output = console_version(ui->console);
 			ui->is_stale = true;
 		}
-		if (changed || ui->is_stale || ui->message->len)
+		if (changed || ui->is_stale || ui->message->len || frame_is_overdue(ui))
 			frame_draw(ui);
 		changed = take_keys(ui, ui->view == VIEW_OUTPUT ? OUTPUT_WAIT_MS : IDLE_WAIT_MS);
 		dashboard->is_paused = ui->is_paused;
@@ -157,7 +164,9 @@ struct dashboard *dashboard_open(const struct dashboard_setup *setup)
 	dashboard->setup = *setup;
 	dashboard->payloads = g_async_queue_new_full(payload_free);
 	dashboard->messages = g_async_queue_new_full(g_free);
+	dashboard->progress = g_async_queue_new_full(g_free);
 	ui_init(&dashboard->ui, setup->recording);
+	g_string_assign(dashboard->ui.progress, "Reading the symbols of the program");
 	dashboard->ui.console = setup->console;
 	screen_open();
 	dashboard->thread = helper_start(run, dashboard);
@@ -173,8 +182,8 @@ void dashboard_feed(void *data, GString *payload)
 
 void dashboard_say(void *data, const char *text, bool is_progress)
 {
-	g_async_queue_push(((struct dashboard *)data)->messages,
-			   g_strconcat(text, is_progress ? "..." : "", NULL));
+	struct dashboard *dashboard = data;
+	g_async_queue_push(is_progress ? dashboard->progress : dashboard->messages, g_strdup(text));
 	screen_wake();
 }
 
@@ -203,6 +212,7 @@ void dashboard_free(struct dashboard *dashboard)
 	ui_clear(&dashboard->ui);
 	g_async_queue_unref(dashboard->payloads);
 	g_async_queue_unref(dashboard->messages);
+	g_async_queue_unref(dashboard->progress);
 	g_free(dashboard);
 }
 
@@ -213,6 +223,9 @@ static void note_history(void *ui, const struct snapshot *seen)
 
 static bool load(struct ui *ui, GError **error)
 {
+	g_string_assign(ui->progress, "Reading the recording");
+	frame_draw(ui);
+	g_string_truncate(ui->progress, 0);
 	growth_restart(ui);
 	struct snapshot *loaded = recording_read(ui->path, ui->wanted_snapshot, note_history, ui, error);
 	if (!loaded)
@@ -228,24 +241,26 @@ static bool load(struct ui *ui, GError **error)
 
 bool dashboard_view(const char *path, long index, GError **error)
 {
+	if (!dashboard_is_possible()) {
+		// What is wrong with the file comes first: a terminal would not help with that.
+		g_autoptr(snapshot) readable = recording_read(path, index, NULL, NULL, error);
+		return readable &&
+		       fail(error, ERROR_USAGE, "view needs a terminal; `memspy report` prints a recording");
+	}
 	struct ui ui;
 	ui_init(&ui, path);
 	ui.is_recording = true;
 	ui.wanted_snapshot = index;
-	bool ok = load(&ui, error) &&
-		  (dashboard_is_possible() ||
-		   fail(error, ERROR_USAGE, "view needs a terminal; `memspy report` prints a recording"));
-	if (ok) {
-		screen_open();
-		if (ui.snap->cut_short)
-			ui_say(&ui, "The recording is cut short; these are its whole snapshots.");
-		while (ok && !ui.is_leaving && !(ui.orders & ORDER_LEAVE)) {
-			frame_draw(&ui);
-			take_keys(&ui, IDLE_WAIT_MS);
-			ok = ui.wanted_snapshot == (long)ui.snap->index || load(&ui, error);
-		}
-		screen_close();
+	screen_open();
+	bool ok = load(&ui, error);
+	if (ok && ui.snap->cut_short)
+		ui_say(&ui, "The recording is cut short; these are its whole snapshots.");
+	while (ok && !ui.is_leaving && !(ui.orders & ORDER_LEAVE)) {
+		frame_draw(&ui);
+		take_keys(&ui, IDLE_WAIT_MS);
+		ok = ui.wanted_snapshot == (long)ui.snap->index || load(&ui, error);
 	}
+	screen_close();
 	ui_clear(&ui);
 	return ok;
 }

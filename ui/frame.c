@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-enum { PACE_MS = 900 };
+enum { PACE_MS = 900, OVERDUE_US = 2 * G_USEC_PER_SEC };
 
 void frame_note_pace(struct ui *ui)
 {
@@ -24,6 +24,12 @@ void frame_note_pace(struct ui *ui)
 	ui->pace.events = events;
 	ui->pace.overhead_ms = overhead_ms;
 	ui->pace.cpu_ms = cpu_ms;
+}
+
+bool frame_is_overdue(const struct ui *ui)
+{
+	return !ui->is_recording && !ui->is_paused && !ui_has_ended(ui) &&
+	       g_get_monotonic_time() - ui->fed_us >= OVERDUE_US;
 }
 
 static void append_right(GString *line, const char *text)
@@ -111,12 +117,14 @@ static void append_tabs(GString *line, const struct ui *ui)
 					       : BOLD "%d" PLAIN " %s ",
 				       tab + 1, views[tab].title);
 	g_autofree char *state =
-		ui->is_recording
+		ui->is_recording && ui->snap->facts
 			? g_strdup_printf(BOLD "snapshot %zu of 0-%zu", ui->snap->index, ui->snap->count - 1)
-		: ui->is_paused    ? g_strdup(YELLOW "PAUSED")
-		: ui_has_ended(ui) ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
-						     facts_number(ui->snap->facts, "process.exit_status"))
-				   : g_strdup("");
+		: ui->is_paused        ? g_strdup(YELLOW "PAUSED")
+		: ui_has_ended(ui)     ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
+							 facts_number(ui->snap->facts, "process.exit_status"))
+		: frame_is_overdue(ui) ? g_strdup_printf(YELLOW "BUSY %" PRId64 " s",
+							 (g_get_monotonic_time() - ui->fed_us) / G_USEC_PER_SEC)
+				       : g_strdup("");
 	g_autoptr(GString) right = g_string_new(NULL);
 	append_position(right, ui);
 	g_string_append_printf(right, "%s%s", right->len && *state ? " " : "", state);
@@ -137,6 +145,8 @@ static void append_footer(GString *line, const struct ui *ui)
 					     " stay");
 	} else if (ui->message->len && g_get_monotonic_time() < ui->message_until_us) {
 		g_string_append(g_string_append(line, YELLOW), ui->message->str);
+	} else if (ui->progress->len) {
+		g_string_append_printf(line, YELLOW "%s...", ui->progress->str);
 	} else {
 		keys_footer(ui, line);
 	}

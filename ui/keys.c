@@ -102,6 +102,7 @@ static void toggle_pause(struct ui *ui, int unused)
 {
 	(void)unused;
 	ui->is_paused = !ui->is_paused;
+	g_string_truncate(ui->progress, 0);
 }
 
 static void give_order(struct ui *ui, int order)

@@ -63,6 +63,8 @@ struct ui {
 	const char *_Atomic verdict; /* on the budgets; NULL until there is one */
 	GString *filter, *message;
 	int64_t message_until_us;
+	GString *progress; /* what memspy is busy with, until the next snapshot comes */
+	int64_t fed_us;    /* when the last one came */
 	bool is_paused, is_leaving;
 	unsigned orders;
 
@@ -126,6 +128,8 @@ void ui_say(struct ui *ui, const char *format, ...) G_GNUC_PRINTF(2, 3);
 void frame_draw(struct ui *ui);
 /** The tab at @column of the second row, or TABS. */
 enum view_id frame_tab_at(const struct ui *ui, int column);
+/** Whether the next snapshot is long overdue, as it is while large debug files are read. */
+bool frame_is_overdue(const struct ui *ui);
 void frame_note_pace(struct ui *ui);
 
 /* keys.c */
