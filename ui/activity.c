@@ -5,6 +5,14 @@
 
 enum { LABEL_COLUMNS = 29, STACK_WIDTH = 120, PANEL_SHARE = 3 };
 
+/* One operation must show beside a burst of hundreds. */
+#define LEAST_HEIGHT 0.3
+
+static const struct extent_event *event_of(const struct snapshot *snap, uint64_t id)
+{
+	return SNAPSHOT_ROW(snap, events, extent_event, id - 1 - snap->dropped_events);
+}
+
 static void add_trend(struct ui *ui, const char *label, enum sample_field field, const char *colour)
 {
 	const GArray *timeline = ui->snap->timeline;
@@ -14,6 +22,27 @@ static void add_trend(struct ui *ui, const char *label, enum sample_field field,
 	g_string_printf(line, "%-16s" BOLD "%10s  " PLAIN "%s", label, word_bytes(total).text, colour);
 	append_timeline(line, ui->snap, field, true, screen_columns() - LABEL_COLUMNS);
 	page_add_text(ui->page.head, "", line);
+}
+
+/** When the listed operations took place, on the time scale of the trends. */
+static void append_listed(GString *line, const struct ui *ui)
+{
+	const struct snapshot *snap = ui->snap;
+	const GArray *ids = ui->page.ids, *timeline = snap->timeline;
+	uint64_t width = (uint64_t)MAX(screen_columns() - LABEL_COLUMNS, 1), most = 1,
+		 end_ms = timeline->len
+				  ? SNAPSHOT_ROW(snap, timeline, sample, timeline->len - 1)->fields[SAMPLE_MS]
+				  : 0;
+	g_autofree uint64_t *counts = g_new0(uint64_t, width);
+	for (guint i = 0; i < ids->len; i++) {
+		uint64_t column = event_of(snap, g_array_index(ids, uint64_t, i))->ms * width / MAX(end_ms, 1);
+		uint64_t count = ++counts[MIN(column, width - 1)];
+		most = MAX(most, count);
+	}
+	g_string_printf(line, "%-16s" BOLD "%10u  " GREEN, "Listed below", ids->len);
+	for (uint64_t column = 0; column < width; column++)
+		append_spark(line,
+			     counts[column] ? MAX((double)counts[column] / (double)most, LEAST_HEIGHT) : 0);
 }
 
 void activity_build(struct ui *ui)
@@ -42,6 +71,8 @@ void activity_build(struct ui *ui)
 		if (!matches || matches[event->node] || strcasestr(line->str, ui->filter->str))
 			page_add_choice(&ui->page, snap->dropped_events + i + 1, line);
 	}
+	append_listed(line, ui);
+	g_ptr_array_insert(ui->page.head, 0, g_strdup(line->str));
 	if (ui->page.lines->len == 0 && snap->events->len)
 		page_add(ui->page.lines, DIM "  Nothing in the log matches. Esc clears the filters.");
 	else if (ui->page.lines->len == 0)
@@ -52,8 +83,7 @@ void activity_build(struct ui *ui)
 
 void activity_describe(struct ui *ui, uint64_t id)
 {
-	const struct extent_event *event =
-		SNAPSHOT_ROW(ui->snap, events, extent_event, id - 1 - ui->snap->dropped_events);
+	const struct extent_event *event = event_of(ui->snap, id);
 	g_autoptr(GString) text = g_string_new(NULL);
 	g_string_printf(text, "%s, %s at %#" PRIx64 ", thread %u", event->from_hook ? "Hook" : "System call",
 			word_bytes(event->size_bytes).text, event->address, event->tid);
