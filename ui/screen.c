@@ -205,6 +205,7 @@ void screen_draw(int row, const char *text, int skipped, bool lit)
 	for (int column = 0; column < COLS; column++)
 		addch(' ');
 	attr_t style = A_NORMAL;
+	int last_width = 0;
 	for (int column = -skipped, width = 0; *text; text = g_utf8_next_char(text), column += width) {
 		wchar_t character = character_at(text, &width);
 		if (width == 0)
@@ -212,11 +213,15 @@ void screen_draw(int row, const char *text, int skipped, bool lit)
 		// In reverse, a sparkline would read upside down.
 		attrset((int)(lit && (character < L'▁' || character > L'▇') ? A_REVERSE : style));
 		if (column + width > COLS) {
+			// Writing on half of a wide character leaves all of it there.
+			if (column == COLS && last_width > 1)
+				mvaddstr(row, COLS - last_width, "  ");
 			mvaddstr(row, COLS - 1, glyph("…", "~"));
 			return;
 		}
 		if (width > 0 && column >= 0)
 			mvaddnwstr(row, column, &character, 1);
+		last_width = width ? width : last_width;
 	}
 }
 
