@@ -57,9 +57,9 @@ void page_add_choice(struct page *page, uint64_t id, GString *text)
 
 int page_list_top(const struct ui *ui)
 {
-	return FRAME_TOP_ROWS +
-	       MIN((int)ui->page.head->len,
-		   MAX(screen_rows() - FRAME_TOP_ROWS - FRAME_BOTTOM_ROWS - LEAST_LIST_ROWS, 0));
+	int list_rows = CLAMP((int)ui->page.lines->len, 1, LEAST_LIST_ROWS);
+	return FRAME_TOP_ROWS + MIN((int)ui->page.head->len,
+				    MAX(screen_rows() - FRAME_TOP_ROWS - FRAME_BOTTOM_ROWS - list_rows, 0));
 }
 
 int page_list_rows(const struct ui *ui)
