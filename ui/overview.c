@@ -26,7 +26,8 @@ uint64_t append_timeline(GString *out, const struct snapshot *snap, enum sample_
 		values[column] = as_rate ? 0 : before;
 		for (bool is_first = true; next < timeline->len; next++, is_first = false) {
 			const uint64_t *fields = SNAPSHOT_ROW(snap, timeline, sample, next)->fields;
-			if ((double)fields[SAMPLE_MS] > (double)end_ms * (column + 1) / width && next > 0)
+			if ((double)fields[SAMPLE_MS] > (double)end_ms * (column + 1) / width &&
+			    (next > 0 || as_rate))
 				break;
 			uint64_t value =
 				fields[field] - (field == SAMPLE_RSS_BYTES ? fields[SAMPLE_MEMSPY_BYTES] : 0);
