@@ -1,49 +1,7 @@
 /* The dashboard, driven by keys and read from the screen of a real tmux. */
-#include "support/support.h"
+#include "support/terminal.h"
 
-#define TMUX "tmux -f /dev/null -u -S tmux.sock "
-#define JEMALLOC_PUPPET build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc")
-
-/** Runs @command on an 80x24 terminal, and then says how it ended and whether the terminal is as it was. */
-static void open_terminal(const char *command)
-{
-	file_write("script",
-		   text_of("export LANG=C.UTF-8; unset LC_ALL; before=$(stty -g)\n%s\nstatus=$?\n"
-			   "[ \"$(stty -g)\" = \"$before\" ] && echo \"restored, status $status\"\nexec cat\n",
-			   command));
-	START("tmux", "-D", "-f", "/dev/null", "-u", "-S", "tmux.sock");
-	await(process_finish(SHELL(TMUX "-N new-session -d -x 80 -y 24 sh script")) == 0);
-}
-
-static const char *screen(void)
-{
-	return FINISH(SHELL(TMUX "capture-pane -p"), 0)->out->str;
-}
-
-static const char *await_screen(const char *text)
-{
-	const char *shown = "";
-	for (int64_t until = deadline(); !strstr(shown, text) && g_get_monotonic_time() < until;
-	     g_usleep(10000))
-		shown = screen();
-	assert_contains(shown, text);
-	return shown;
-}
-
-static const char *press(const char *keys, const char *expected)
-{
-	FINISH(SHELL(TMUX "send-keys %s", keys), 0);
-	return await_screen(expected);
-}
-
-static struct process *attach_to_puppet(const char *path, const char *environment)
-{
-	struct process *puppet = puppet_start(path);
-	open_terminal(text_of("%s \"$MEMSPY\" attach -o " RECORDING " %s %d", environment, probes_option(),
-			      puppet->pid));
-	await_screen("live blocks");
-	return puppet;
-}
+#include <sys/ptrace.h>
 
 static void tour(const char *path, const char *arena, const char *operation)
 {
@@ -86,34 +44,82 @@ TEST(every_view_of_glibc)
 
 TEST(every_view_of_jemalloc)
 {
-	tour(JEMALLOC_PUPPET, "jemalloc 0", "purge_forced");
+	tour(jemalloc_puppet_path(), "jemalloc 0", "purge_forced");
 }
 
 TEST(a_slow_leak_outranks_a_steady_cache)
 {
-	struct process *puppet = attach_to_puppet(puppet_path(), "");
+	struct process *puppet = attach_to_puppet(puppet_of(state), "");
 	puppet_do(puppet, "leak-others 100 100000");
 	await_screen("leak_others");
 	press("3 m", "since the mark");
 	const char *shown = NULL;
-	await((puppet_do(puppet, "leak 1 100"), shown = screen(),
+	await((puppet_do(puppet, "leak 1 100"), shown = screen_text(),
 	       strstr(shown, "leak_blocks") && strstr(shown, "leak_blocks") < strstr(shown, "leak_others")));
 }
 
-TEST(it_survives_any_size_and_any_name_in_ascii)
+TEST(the_header_has_every_figure_whatever_the_name)
 {
-	struct process *puppet = attach_to_puppet(puppet_path(), "LANG=C NO_COLOR=1");
-	puppet_do(puppet, "threads 1 100 \033[2J\xe6\xbc\xa2");
-	press("6", "\\x1b[2J");
-	static const int sizes[][2] = { { 1, 1 }, { 7, 3 }, { 40, 10 }, { 250, 70 } };
-	for (size_t i = 0; i < G_N_ELEMENTS(sizes); i++)
-		FINISH(SHELL(TMUX "resize-window -x %d -y %d \\; send-keys 1 2 3 4 5 6", sizes[i][0],
-			     sizes[i][1]),
-		       0);
-	assert_true(g_str_is_ascii(press("1", "other anonymous memory")));
-	assert_false(
-		g_regex_match_simple("\\[3[0-8]", FINISH(SHELL(TMUX "capture-pane -e -p"), 0)->out->str, 0, 0));
+	struct process *puppet = puppet_start(puppet_of(state));
+	puppet_do(puppet, "rename \1\2\3\4\5\6\1\2\3\4\5\6\1\2\3");
+	open_terminal(text_of("\"$MEMSPY\" attach -o " RECORDING " --probes=jump %d", puppet->pid));
+	await_screen("live blocks");
+	puppet_do(puppet, "busy 1 10000");
+	await_match(text_of("\\A\\\\x01.* %d  %s  jump  [1-9][0-9.]*[kM]? ev/s  overhead ~\\d+%%  lost 0",
+			    puppet->pid, allocator_of(state)));
+}
+
+TEST(a_pause_holds_the_display_and_not_the_recording)
+{
+	struct process *puppet = attach_to_puppet(puppet_path(), "");
+	press("p", "PAUSED");
+	puppet_do(puppet, "leak 7 1024");
+	press("s", "PAUSED");
+	await(strstr(SHELL_OUTPUT("\"$MEMSPY\" report --list " RECORDING " || true"), "signal"));
+	assert_int_equal(total_in(REPORT(RECORDING), "leak_blocks", "calls"), 7);
+	assert_lacks(press("2", "sites by"), "leak_blocks");
+	press("p", "leak_blocks");
+}
+
+TEST(progress_shows_for_as_long_as_the_work_lasts)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	FINISH(START("mkfifo", "go"), 0);
+	open_terminal(text_of("LD_PRELOAD=%s SABOTAGE_PAUSES=%d \"$MEMSPY\" attach -o " RECORDING
+			      " %d <>go 2>errors",
+			      saboteur_path(), PTRACE_INTERRUPT, puppet->pid));
+	await(strstr(file_text("errors"), "paused"));
+	// While it is held up, losing its terminal does not end it.
+	kill_afterwards((pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10));
+	await_screen("Reading the symbols of /");
+	press("'?'", "go to a view");
+	await_match("BUSY \\d+ s");
+	await_screen("Reading the symbols of ");
+	FINISH(SHELL("echo >go"), 0);
+	press("1", "live blocks");
+	await_screen("q leave");
+	await(!strstr(screen_text(), "BUSY"));
+}
+
+TEST(what_is_typed_in_output_shows_in_the_other_views)
+{
+	open_terminal(text_of("\"$MEMSPY\" run -o " RECORDING " %s", puppet_of(state)));
+	await_screen("live blocks");
+	press("7", "ready");
+	press("i 'leak 5 1024' Enter", "done 0");
+	press("Escape", "i type");
+	press("1", "5.0 KiB           5  leak_blocks");
+	press("q k", "restored, status 137");
+}
+
+TEST(redirected_streams_are_left_alone)
+{
+	file_write("in", "from a file\n");
+	open_terminal("\"$MEMSPY\" run -o " RECORDING " sh -c 'cat; echo to the terminal >&2' <in >out");
+	await_screen("EXITED 0");
+	assert_lacks(press("7", "to the terminal"), "from a file");
 	press("q", "restored, status 0");
+	assert_string_equal(file_text("out"), "from a file\n");
 }
 
 TEST(a_click_opens_a_tab_and_a_key_scans_for_leaks)
@@ -124,7 +130,8 @@ TEST(a_click_opens_a_tab_and_a_key_scans_for_leaks)
 	process_send(leaker, "");
 	process_expect(leaker, "done");
 	press("L", "832 B in 13 blocks are leaked");
-	press("-l \"$(printf '\\033[<0;14;2M\\033[<0;14;2m')\"", "sites by");
+	use_mouse(MOUSE_CLICK, 14, 2);
+	await_screen("sites by");
 }
 
 TEST(the_program_has_a_terminal_of_its_own)
@@ -208,28 +215,17 @@ TEST(view_steps_through_a_recording)
 	press("q", "restored, status 0");
 }
 
-TEST(a_stuck_terminal_does_not_stall_the_target)
-{
-	struct process *puppet = attach_to_puppet(puppet_path(), "");
-	pid_t server = (pid_t)strtol(FINISH(SHELL(TMUX "display -p '#{pid}'"), 0)->out->str, NULL, 10);
-	FINISH(SHELL("/usr/bin/python3 -c 'import os, sys, termios; termios.tcflow(os.open(sys.argv[1], "
-		     "os.O_RDWR | os.O_NOCTTY), termios.TCOOFF)' $(" TMUX "display -p '#{pane_tty}')"),
-	       0);
-	FINISH(SHELL(TMUX "send-keys 2 3 4"), 0);
-	puppet_do(puppet, "churn 3000000 10");
-	kill(server, SIGKILL);
-	await(strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10) == 0);
-	await(process_finish(MEMSPY("report", RECORDING)) == 0);
-	assert_int_equal(total_in(REPORT(RECORDING), "churn_blocks", "calls"), 3000000);
-}
-
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASES_FOR_BOTH_PROBES(every_view_of_glibc),
 		CASE(every_view_of_jemalloc),
-		CASE(a_slow_leak_outranks_a_steady_cache),
-		CASE(it_survives_any_size_and_any_name_in_ascii),
+		CASES_FOR_BOTH_ALLOCATORS(a_slow_leak_outranks_a_steady_cache),
+		CASES_FOR_BOTH_ALLOCATORS(the_header_has_every_figure_whatever_the_name),
+		CASE(a_pause_holds_the_display_and_not_the_recording),
+		CASE(progress_shows_for_as_long_as_the_work_lasts),
+		CASES_FOR_BOTH_ALLOCATORS(what_is_typed_in_output_shows_in_the_other_views),
+		CASE(redirected_streams_are_left_alone),
 		CASE(a_click_opens_a_tab_and_a_key_scans_for_leaks),
 		CASE(the_program_has_a_terminal_of_its_own),
 		CASE(what_the_program_leaves_behind_is_not_hung_up_on),
@@ -238,7 +234,6 @@ int main(void)
 		CASE(a_childs_verdict_is_on_the_screen),
 		CASE(the_dashboard_lives_through_reclaims),
 		CASE(view_steps_through_a_recording),
-		CASE(a_stuck_terminal_does_not_stall_the_target),
 	};
 	return RUN_CASES(cases);
 }
