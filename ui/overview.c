@@ -7,7 +7,8 @@ enum {
 	LABEL_COLUMNS = 47,
 	TREND_COLUMNS = 22,
 	FRAME_ROWS = 3,
-	LEAST_SITE_ROWS = 4,
+	LEAST_SITE_ROWS = 3,
+	SPACING_ROWS = 3, /* a blank on each side of the findings, and the heading of the sites */
 	ROOMY_ROWS = 32,
 	MAX_TEXT_COLUMNS = 130
 };
@@ -105,7 +106,7 @@ static void add_findings(struct ui *ui)
 	if (screen_rows() >= ROOMY_ROWS)
 		report_caveats(text, ui->snap->facts);
 	page_add_text(lines, "", text);
-	int room = screen_rows() - FRAME_ROWS - (int)ui->page.head->len - 2 -
+	int room = screen_rows() - FRAME_ROWS - (int)ui->page.head->len - SPACING_ROWS -
 		   MIN(LEAST_SITE_ROWS, (int)ui->page.lines->len);
 	if (lines->len && room > 0)
 		page_add(ui->page.head, " ");

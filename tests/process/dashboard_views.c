@@ -209,7 +209,7 @@ TEST(an_arena_has_pages_and_size_classes)
 TEST(what_an_arenas_panel_cuts_off_is_a_key_away)
 {
 	FINISH(MEMSPY_RUN(build("fixtures/counting_hooks.c", "cc -O2 -g {src} -o {out} -ljemalloc"), "--rounds",
-			  "3"),
+			  "100"),
 	       0);
 	open_terminal("\"$MEMSPY\" view " RECORDING);
 	await_screen("TOP SITES");
