@@ -3,7 +3,14 @@
 
 #include "report/export.h"
 
-enum { MAX_LINES = 2000, MAX_BRANCHES = 100, MAX_INDENT = 24, OPEN_SHARE = 5, QUICK_NODES = 200000 };
+enum {
+	MAX_LINES = 2000,
+	MAX_BRANCHES = 100,
+	MAX_INDENT = 24,
+	OPEN_SHARE = 5,
+	QUICK_NODES = 200000,
+	QUICK_PATHS = 50000
+};
 
 struct grower {
 	struct ui *ui;
@@ -44,9 +51,13 @@ static void add_callers(const struct grower *grower, const GArray *paths, uint64
 	for (guint i = 0; i < MIN(groups->len, MAX_BRANCHES); i++) {
 		const struct path_group *group = &g_array_index(groups, struct path_group, i);
 		uint64_t id = (above + group->name) * ARCH_MULTIPLIER | 1;
+		// Each open branch is a pass over its stacks, and a key must not wait for many long ones.
+		bool starts_open = group->callers->len <= QUICK_PATHS
+					   ? is_worth_opening(grower, group->weight, groups->len)
+					   : above && groups->len == 1;
 		if ((group->name || !above) &&
 		    add_branch(grower, id, names->names->pdata[group->name], group->weight, indent,
-			       group->callers->len > 0, is_worth_opening(grower, group->weight, groups->len)))
+			       group->callers->len > 0, starts_open))
 			add_callers(grower, group->callers, id, indent, !above || groups->len > 1);
 	}
 }
