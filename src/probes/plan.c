@@ -168,13 +168,13 @@ static int highest_first(const void *left, const void *right)
 static bool plan_module(struct probes *probes, struct placement *placement, GError **error)
 {
 	const struct loaded_module *module = placement->module;
-	placement->survey = surveys_get(probes->surveys, module);
-	placement->probes = g_array_new(FALSE, FALSE, sizeof(struct planned_probe));
 	// A jump that overhangs its function depends on what becomes of the next one.
 	if (placement->added)
 		g_array_sort(placement->added, highest_first);
 	else if (!probes->setup.client.module_loaded(probes->setup.client.data, probes, module, error))
 		return false;
+	placement->survey = surveys_get(probes->surveys, module);
+	placement->probes = g_array_new(FALSE, FALSE, sizeof(struct planned_probe));
 	const GArray *requests = placement->added ? placement->added : placement->survey->requests;
 	bool any_throws = false;
 	for (guint i = 0; i < requests->len; i++) {

@@ -157,11 +157,6 @@ static size_t count_events(const json_t *report, const char *operation, const ch
 	return count;
 }
 
-static const char *jemalloc_puppet(void)
-{
-	return build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc");
-}
-
 static void make_dirt(struct process *puppet)
 {
 	for (int i = 0; i < 3; i++) {
@@ -181,8 +176,8 @@ TEST(dirty_pages_that_nothing_will_purge_are_found)
 	const char *const cases[][2] = { { "dirty_decay_ms:200", "background_thread:true" },
 					 { "dirty_decay_ms:-1", "is -1" } };
 	for (size_t i = 0; i < G_N_ELEMENTS(cases); i++) {
-		struct process *puppet =
-			puppet_ready(START("env", text_of("MALLOC_CONF=%s", cases[i][0]), jemalloc_puppet()));
+		struct process *puppet = puppet_ready(
+			START("env", text_of("MALLOC_CONF=%s", cases[i][0]), jemalloc_puppet_path()));
 		assert_null(finding_in(snapshot_of(puppet), "idle-dirty"));
 		make_dirt(puppet);
 		await(finding_in(snapshot_of(puppet), "idle-dirty"));
@@ -194,8 +189,8 @@ TEST(dirty_pages_that_nothing_will_purge_are_found)
 
 TEST(the_background_threads_purges_are_its_own)
 {
-	struct process *spy =
-		RUN_PUPPET("env", "MALLOC_CONF=background_thread:true,dirty_decay_ms:100", jemalloc_puppet());
+	struct process *spy = RUN_PUPPET("env", "MALLOC_CONF=background_thread:true,dirty_decay_ms:100",
+					 jemalloc_puppet_path());
 	make_dirt(spy);
 	await(number_at(arena_of(snapshot_of(spy), 0), "dirty_bytes") < DIRT / 3);
 	assert_true(json_is_true(value_at(snapshot_of(spy), "allocators.0.background_thread")));
@@ -212,7 +207,7 @@ TEST(lazily_purged_pages_are_muzzy_and_still_resident)
 {
 	struct process *spy =
 		RUN_PUPPET("env", "MALLOC_CONF=background_thread:true,dirty_decay_ms:100,muzzy_decay_ms:-1",
-			   jemalloc_puppet());
+			   jemalloc_puppet_path());
 	make_dirt(spy);
 	await(number_at(arena_of(snapshot_of(spy), 0), "muzzy_bytes") >= DIRT);
 	FINISH(spy, 0);
@@ -227,7 +222,7 @@ TEST(lazily_purged_pages_are_muzzy_and_still_resident)
 
 static void assert_events_work_but(const char *environment, const char *note)
 {
-	struct process *spy = RUN_PUPPET("env", environment, jemalloc_puppet());
+	struct process *spy = RUN_PUPPET("env", environment, jemalloc_puppet_path());
 	puppet_do(spy, "leak 100 3000");
 	puppet_do(spy, "churn 3 20000000");
 	FINISH(spy, 0);

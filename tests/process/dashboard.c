@@ -69,6 +69,17 @@ TEST(the_header_has_every_figure_whatever_the_name)
 			    puppet->pid, allocator_of(state)));
 }
 
+TEST(the_header_counts_lost_events)
+{
+	struct process *puppet = attach_to_puppet(puppet_path(), "");
+	pid_t spy = (pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10);
+	kill(spy, SIGSTOP);
+	await(process_state(spy) == 'T');
+	puppet_do(puppet, "churn 1000000 8");
+	kill(spy, SIGCONT);
+	await_match("(?i)  lost [1-9]");
+}
+
 TEST(a_pause_holds_the_display_and_not_the_recording)
 {
 	struct process *puppet = attach_to_puppet(puppet_path(), "");
@@ -234,6 +245,7 @@ int main(void)
 		CASE(a_childs_verdict_is_on_the_screen),
 		CASE(the_dashboard_lives_through_reclaims),
 		CASE(view_steps_through_a_recording),
+		CASE(the_header_counts_lost_events),
 	};
 	return RUN_CASES(cases);
 }

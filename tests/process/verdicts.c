@@ -154,9 +154,8 @@ TEST(a_scan_that_may_miss_leaks_gives_no_verdict)
 
 TEST(a_purge_by_jemalloc_stops_in_its_call)
 {
-	struct process *puppet =
-		puppet_ready(START("env", "MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0",
-				   build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc")));
+	struct process *puppet = puppet_ready(
+		START("env", "MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0", jemalloc_puppet_path()));
 	struct process *spy = memspy_attach(puppet->pid, "--stop-when=op=purge_forced");
 	process_send(puppet, "churn 1 1000000");
 	assert_contains(strstr(FINISH(spy, 0)->err->str, "in purge_forced of"), "churn_blocks");

@@ -6,6 +6,11 @@ const char *puppet_path(void)
 	return build("fixtures/puppet.c", PUPPET_BUILD);
 }
 
+const char *jemalloc_puppet_path(void)
+{
+	return build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc");
+}
+
 const char *saboteur_path(void)
 {
 	return build("fixtures/saboteur.c", "cc -O2 -shared -fPIC {src} -o {out}");

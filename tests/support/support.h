@@ -91,6 +91,7 @@ void kill_afterwards(pid_t pid);
 
 #define PUPPET_BUILD "cc -O2 -g -pthread {src} -o {out}"
 const char *puppet_path(void);
+const char *jemalloc_puppet_path(void);
 /** Returns once it is ready for commands. */
 struct process *puppet_start(const char *path);
 /** Returns the command's answer. */

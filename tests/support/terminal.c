@@ -75,11 +75,6 @@ struct process *attach_to_puppet(const char *path, const char *environment)
 	return puppet;
 }
 
-const char *jemalloc_puppet_path(void)
-{
-	return build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--no-as-needed -ljemalloc");
-}
-
 const char *allocator_of(void **state)
 {
 	return *state;

@@ -23,7 +23,6 @@ void use_mouse(enum mouse_button button, int column, int row);
 
 /** Returns the puppet once the Overview shows it. */
 struct process *attach_to_puppet(const char *path, const char *environment);
-const char *jemalloc_puppet_path(void);
 
 /** A test that is run with each allocator, which the functions below then give. */
 #define CASES_FOR_BOTH_ALLOCATORS(name) CASE_FOR_ALLOCATOR(name, "glibc"), CASE_FOR_ALLOCATOR(name, "jemalloc")
