@@ -48,7 +48,7 @@ struct extent_event {
 	int32_t arena;
 	uint8_t operation, purpose, cause, flags;
 	bool from_hook, ok;
-	bool keeps_pages; /* it is half of an mremap() */
+	bool keeps_pages; /* it is half of an mremap(), or a hook that has left them resident */
 };
 
 static inline bool operation_releases(enum extent_operation operation)

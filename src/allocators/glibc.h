@@ -9,10 +9,20 @@
 enum { GLIBC_HEAP_BYTES = 64 << 20, CHUNK_HEADER_BYTES = 16, CHUNK_MIN_BYTES = 32 };
 enum { CHUNK_FOLLOWS_USED = 1, CHUNK_IS_MMAPPED = 2, CHUNK_IN_THREAD_ARENA = 4, CHUNK_FLAGS = 15 };
 
+enum { SMALL_CACHED_SIZES = 64 };
+enum {
+	GLIBC_FIGURES = 1U << ARENA_RESERVED | 1U << ARENA_COMMITTED | 1U << ARENA_RESIDENT | 1U << ARENA_LIVE |
+			1U << ARENA_FREE | 1U << ARENA_CACHED | 1U << ARENA_PINNED | 1U << ARENA_RETURNABLE |
+			1U << ARENA_UNTRIMMABLE_TOP
+};
+
 /** Adds its arenas to @reading. False if there is none among the variables in @data. */
 bool glibc_read(struct remote_range data, struct reading *reading);
 /** The arena of the thread heap at @heap, counting in the order of creation; or ARENA_UNKNOWN. */
 int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range data, remote_addr heap);
+
+/** Whether the thread with this control block, which has ended, was joined or detached. */
+bool glibc_thread_is_reaped(const struct peeker *peeker, remote_addr control_block);
 
 static inline uint64_t glibc_block_bytes(uint64_t size_bytes)
 {
@@ -31,3 +41,18 @@ struct chunk_row {
 
 /** Accounts for each chunk. Appends to @caches the address of each that has the size of a thread's cache. */
 void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GArray *caches);
+
+/* glibc_unlisted.c */
+
+/** The end of glibc's parameters, whose start has varied. */
+struct glibc_totals {
+	uint64_t mapped_bytes, most_mapped_bytes;
+	remote_addr main_start;
+	uint64_t cached_sizes, cached_bytes, cached_chunks;
+};
+
+bool glibc_find_totals(struct reading *reading, struct remote_range data, struct glibc_totals *totals);
+/** Call once all heaps are claimed. @totals is NULL if they were not found. */
+void glibc_read_mapped_blocks(struct reading *reading, const struct glibc_totals *totals);
+/** The `struct remote_range`s of a main arena that started at @first, which may be 0. */
+GArray *glibc_find_pieces(struct reading *reading, remote_addr first, struct remote_range top);

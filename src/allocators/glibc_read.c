@@ -1,4 +1,4 @@
-/* Finds glibc's arenas, their heaps and bins, the threads' caches, and the blocks that have a mapping each. */
+/* Finds glibc's arenas, their heaps and bins, and the threads' caches. */
 #include "allocators/entry_points.h"
 #include "allocators/glibc.h"
 #include "target/bulk.h"
@@ -15,7 +15,7 @@ enum {
 	END_FROM_LAST_BIN = 9 * WORD,
 	MAX_LAST_BIN_AT = 2128,
 };
-enum { MAX_ARENAS = 8192, MAX_CACHED_SIZES = 76, SMALL_CACHED_SIZES = 64, MAX_CACHED_CHUNKS = UINT16_MAX };
+enum { MAX_ARENAS = 8192, MAX_CACHED_SIZES = 76, MAX_CACHED_CHUNKS = UINT16_MAX };
 
 struct arena_tail {
 	uint64_t next, next_free, threads, system_bytes, most_system_bytes;
@@ -25,10 +25,6 @@ struct heap_header {
 	uint64_t arena, older, size_bytes, accessible_bytes;
 };
 
-static const uint32_t measured = 1U << ARENA_RESERVED | 1U << ARENA_COMMITTED | 1U << ARENA_RESIDENT |
-				 1U << ARENA_LIVE | 1U << ARENA_FREE | 1U << ARENA_CACHED | 1U << ARENA_PINNED |
-				 1U << ARENA_RETURNABLE | 1U << ARENA_UNTRIMMABLE_TOP;
-
 struct survey_of_glibc {
 	struct reading *reading;
 	struct peeker peeker;
@@ -36,8 +32,8 @@ struct survey_of_glibc {
 	GArray *caches;    /* struct remote_range: chunks that may be threads' caches */
 	GHashTable *heaps; /* a thread heap's address to its arena */
 	struct arena *main;
-	struct remote_range main_heap;
-	uint64_t heap_bytes; /* what each heap of a thread reserves */
+	remote_addr main_start; /* 0 if it is not known */
+	uint64_t heap_bytes;    /* what each heap of a thread reserves */
 };
 
 /** An empty bin points, both ways, to where a chunk with those two pointers would start. */
@@ -78,6 +74,15 @@ int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range dat
 	g_autoptr(GArray) older = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	remote_addr arena = peek_word(peeker, heap), last_bin = arena ? find_last_bin(peeker, arena) : 0;
 	return last_bin && follow_ring(peeker, data, last_bin, older) ? (int32_t)older->len : ARENA_UNKNOWN;
+}
+
+bool glibc_thread_is_reaped(const struct peeker *peeker, remote_addr control_block)
+{
+	// Only glibc's block has its own address in its third word. A bit of its cancellation state is set when
+	// it is freed.
+	enum { SELF_AT = 2 * WORD, STATE_AT = 0x308, TERMINATED = 0x20 };
+	return peek_word(peeker, control_block + SELF_AT) == control_block &&
+	       peek_word(peeker, control_block + STATE_AT) & TERMINATED;
 }
 
 /** Fills @arenas, the main one last, and returns that one's last bin; or 0. */
@@ -170,6 +175,26 @@ static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row
 	glibc_walk_chunks(survey->reading, row, survey->caches);
 }
 
+static void add_main_piece(struct survey_of_glibc *survey, struct chunk_row row, struct remote_range piece)
+{
+	row.range = (struct remote_range){ align_up(piece.start, CHUNK_HEADER_BYTES), piece.end };
+	row.top = range_contains(piece, row.top) ? row.top : 0;
+	add_heap(survey, &row, piece, piece.end - piece.start);
+}
+
+/** Where sbrk() fails, or with glibc.malloc.hugetlb=2, the main arena grows by mmap(). */
+static void read_main_pieces(struct survey_of_glibc *survey, const struct chunk_row *row, remote_addr end,
+			     uint64_t system_bytes)
+{
+	g_autoptr(GArray) pieces =
+		glibc_find_pieces(survey->reading, survey->main_start, (struct remote_range){ row->top, end });
+	for (guint i = 0; i < pieces->len; i++)
+		add_main_piece(survey, *row, g_array_index(pieces, struct remote_range, i));
+	if ((uint64_t)row->arena->figures[ARENA_COMMITTED] != system_bytes)
+		reading_fall_short(survey->reading,
+				   "glibc's main arena is in pieces, which do not add up to its own count.");
+}
+
 static void read_main_heap(struct survey_of_glibc *survey, struct chunk_row *row, uint64_t system_bytes)
 {
 	const struct maps *list = survey->reading->tally.residency->maps;
@@ -189,14 +214,12 @@ static void read_main_heap(struct survey_of_glibc *survey, struct chunk_row *row
 				   "The top of glibc's main arena was changing, or is corrupt.");
 		end = last->range.end;
 	}
-	survey->main_heap =
-		(struct remote_range){ MIN(end - MIN(system_bytes, end - first->range.start), row->top), end };
-	if (end - survey->main_heap.start < system_bytes)
-		reading_fall_short(
-			survey->reading,
-			"glibc's main arena is not in one piece, and only its newest part was read.");
-	row->range = (struct remote_range){ align_up(survey->main_heap.start, CHUNK_HEADER_BYTES), end };
-	add_heap(survey, row, survey->main_heap, end - survey->main_heap.start);
+	struct remote_range heap = { MIN(end - MIN(system_bytes, end - first->range.start), row->top), end };
+	if (end - heap.start >= system_bytes &&
+	    (strcmp(last->path, "[heap]") == 0 || heap.start == survey->main_start))
+		add_main_piece(survey, *row, heap);
+	else
+		read_main_pieces(survey, row, end, system_bytes);
 }
 
 static void read_thread_heaps(struct survey_of_glibc *survey, struct chunk_row *row, remote_addr arena,
@@ -243,7 +266,7 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 	if (!last_bin ||
 	    !survey->peeker.read(survey->peeker.data, last_bin + NEXT_FROM_LAST_BIN, &tail, sizeof tail))
 		return;
-	struct arena *arena = reading_add_arena(survey->reading, glibc_allocator.name, index, measured);
+	struct arena *arena = reading_add_arena(survey->reading, glibc_allocator.name, index, GLIBC_FIGURES);
 	arena->figures[ARENA_THREADS] = (int64_t)tail.threads;
 	g_autoptr(GArray) fast = list_fast_chunks(survey, address, last_bin, index);
 	struct chunk_row row = { .arena = arena,
@@ -265,10 +288,8 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, uint64_t size_bytes)
 {
 	struct arena *arena =
-		range_contains(survey->main_heap, start)
-			? survey->main
-			: g_hash_table_lookup(survey->heaps,
-					      GSIZE_TO_POINTER(align_down(start, survey->heap_bytes)));
+		g_hash_table_lookup(survey->heaps, GSIZE_TO_POINTER(align_down(start, survey->heap_bytes)));
+	arena = arena ? arena : survey->main;
 	struct size_class *class = arena ? arena_class(arena, size_bytes) : NULL;
 	if (!class || !class->blocks || class->live_bytes < size_bytes)
 		return;
@@ -312,62 +333,6 @@ static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk
 					CHUNK_MIN_BYTES + (uint64_t)i * CHUNK_HEADER_BYTES);
 }
 
-/** The size of the mapping that starts with a chunk whose size field is @field, or 0. From 2.43 the field
- * leaves out the header. */
-static uint64_t mapped_chunk_bytes(uint64_t field)
-{
-	uint64_t size_bytes = field - CHUNK_IS_MMAPPED, whole_bytes = align_up(size_bytes, ARCH_PAGE_BYTES);
-	return whole_bytes == size_bytes || whole_bytes == size_bytes + CHUNK_HEADER_BYTES ? whole_bytes : 0;
-}
-
-/** No list has these, and the kernel joins their mappings. So each page that nobody has claimed may start one.
- */
-static void read_mmapped_chunks(struct survey_of_glibc *survey)
-{
-	struct reading *reading = survey->reading;
-	const struct maps *list = reading->tally.residency->maps;
-	struct arena *arena = NULL;
-	remote_addr done_to = 0;
-	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++) {
-		if (row->inode || !row->writable || row->executable ||
-		    (*row->path && !g_str_has_prefix(row->path, "[anon")))
-			continue;
-		for_each_page (step, &reading->tally, row->range) {
-			uint64_t header[2];
-			if (step.start < done_to || step.page->rest ||
-			    page_unclaimed_bytes(step.page) < ARCH_PAGE_BYTES ||
-			    !survey->peeker.read(survey->peeker.data, step.start, header, sizeof header) ||
-			    header[0])
-				continue;
-			uint64_t size_bytes = mapped_chunk_bytes(header[1]);
-			const struct mapping *last = row;
-			while (last + 1 < list->rows + list->count &&
-			       last->range.end - step.start < size_bytes &&
-			       last[1].range.start == last->range.end && !last[1].inode)
-				last++;
-			if (!size_bytes || size_bytes > last->range.end - step.start)
-				continue;
-			struct remote_range chunk = { step.start, done_to = step.start + size_bytes };
-			arena = arena ? arena
-				      : reading_add_arena(reading, glibc_allocator.name, ARENA_MMAPPED,
-							  measured);
-			const enum arena_figure counted_in[] = { ARENA_RESERVED, ARENA_COMMITTED, ARENA_LIVE };
-			for (size_t i = 0; i < G_N_ELEMENTS(counted_in); i++)
-				arena->figures[counted_in[i]] += (int64_t)size_bytes;
-			struct size_class *class = arena_class(arena, size_bytes);
-			class->blocks++;
-			class->live_bytes += size_bytes;
-			arena_claim(reading, arena, chunk, ROW_LIVE);
-			arena_add_extent(arena, chunk, STATE_ACTIVE);
-			if (reading->block_found)
-				reading->block_found(
-					reading->data,
-					(struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end },
-					false);
-		}
-	}
-}
-
 bool glibc_read(struct remote_range data, struct reading *reading)
 {
 	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(remote_addr));
@@ -381,11 +346,14 @@ bool glibc_read(struct remote_range data, struct reading *reading)
 					  .heap_bytes = GLIBC_HEAP_BYTES };
 	if (!find_arenas(&survey, arenas))
 		return false;
+	struct glibc_totals totals;
+	bool has_totals = glibc_find_totals(reading, data, &totals);
+	survey.main_start = has_totals ? totals.main_start : 0;
 	for (guint index = 0; index < arenas->len; index++)
 		read_arena(&survey, g_array_index(arenas, remote_addr, arenas->len - 1 - index),
 			   (int32_t)index);
 	for (guint i = 0; i < caches->len; i++)
 		read_cache(&survey, g_array_index(caches, struct remote_range, i));
-	read_mmapped_chunks(&survey);
+	glibc_read_mapped_blocks(reading, has_totals ? &totals : NULL);
 	return true;
 }

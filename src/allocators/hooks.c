@@ -29,9 +29,8 @@ static const struct probe_spec *spec_for(const struct module *module, remote_add
 	static GHashTable *made;
 	if (!made)
 		made = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-	bool allocates = slots & 1 << EXTENT_ALLOC, waits = allocates || (slots & PURGING_SLOTS);
-	g_autofree char *key =
-		g_strdup_printf("%p %lx %d %d", (const void *)module, function, allocates, waits);
+	bool waits = slots & (1 << EXTENT_ALLOC | PURGING_SLOTS);
+	g_autofree char *key = g_strdup_printf("%p %lx %d", (const void *)module, function, waits);
 	struct signature *signature = g_hash_table_lookup(made, key);
 	if (!signature) {
 		signature = g_new(struct signature, 1);
@@ -41,21 +40,11 @@ static const struct probe_spec *spec_for(const struct module *module, remote_add
 						   .nesting = NESTING_RESETS,
 						   .optional = true,
 						   .waits = waits ? WAIT_ALWAYS : WAIT_NEVER,
-						   .waits_at_return = allocates },
+						   .waits_at_return = waits },
 						 .operation = OP_HOOK };
 		g_hash_table_insert(made, g_steal_pointer(&key), signature);
 	}
 	return &signature->spec;
-}
-
-static bool is_default(const struct lookout *lookout, const struct tenant *tenant, remote_addr function)
-{
-	remote_addr defaults[EXTENT_OPERATIONS] = { 0 };
-	target_read(lookout->target, tenant->jemalloc.default_hooks, defaults, sizeof defaults, NULL);
-	for (size_t i = 0; i < EXTENT_OPERATIONS; i++)
-		if (defaults[i] == function)
-			return true;
-	return tenant->is_only_allocator && range_contains(tenant->range, function);
 }
 
 static bool is_code(const struct space *space, remote_addr address)
@@ -79,7 +68,7 @@ void hooks_probe_table(struct lookout *lookout, struct probes *probes, const str
 		void *key = GSIZE_TO_POINTER(functions[i]);
 		unsigned known = GPOINTER_TO_UINT(g_hash_table_lookup(lookout->hooks, key)), slots = known;
 		const struct loaded_module *module = space_module_at(space, functions[i]);
-		if (!module || (!known && is_default(lookout, tenant, functions[i])))
+		if (!module)
 			continue;
 		for (size_t slot = 0; slot < EXTENT_OPERATIONS; slot++)
 			slots |= (unsigned)(functions[slot] == functions[i]) << slot;
@@ -98,13 +87,16 @@ void hooks_probe_table(struct lookout *lookout, struct probes *probes, const str
 	}
 }
 
-enum hook_sight lookout_hook_sight(const struct lookout *lookout, const struct probes *probes,
-				   remote_addr function)
+bool lookout_sees_hook(const struct lookout *lookout, const struct probes *probes, remote_addr function)
 {
-	if (g_hash_table_contains(lookout->hooks, GSIZE_TO_POINTER(function)))
-		return probes_miss(probes, function) ? HOOK_UNSEEN : HOOK_PROBED;
-	const struct tenant *tenant = lookout_jemalloc_in(lookout, NULL);
-	return tenant && is_default(lookout, tenant, function) ? HOOK_DEFAULT : HOOK_UNSEEN;
+	return g_hash_table_contains(lookout->hooks, GSIZE_TO_POINTER(function)) &&
+	       !probes_miss(probes, function);
+}
+
+static unsigned slots_of(const struct lookout *lookout, const struct probe_spec *spec)
+{
+	return GPOINTER_TO_UINT(
+		g_hash_table_lookup(lookout->hooks, g_hash_table_lookup(lookout->hook_probes, spec)));
 }
 
 static uint8_t read_flags(const struct lookout *lookout, const uint64_t *args, uint8_t zero, uint8_t commit)
@@ -115,25 +107,37 @@ static uint8_t read_flags(const struct lookout *lookout, const uint64_t *args, u
 	return (values[0] ? zero : 0) | (values[1] ? commit : 0);
 }
 
+/** Of the range that @args name, if they are a purging hook's; or -1. */
+static int64_t resident_bytes_of(const struct lookout *lookout, const uint64_t *args)
+{
+	const struct hook_form *form = &forms[EXTENT_PURGE_FORCED];
+	uint64_t offset = args[form->offset], size_bytes = args[form->size], whole_bytes = args[2];
+	remote_addr start = args[form->address] + offset;
+	if ((start | offset | size_bytes) % ARCH_PAGE_BYTES || whole_bytes >> 40 || offset > whole_bytes ||
+	    size_bytes > whole_bytes - offset)
+		return -1;
+	return (int64_t)target_resident_bytes_in(lookout->target,
+						 (struct remote_range){ start, start + size_bytes });
+}
+
 /** Which hook is being called is not known yet, so this notes what either kind would need. */
 void hooks_look(struct lookout *lookout, const struct waiting_call *call)
 {
 	struct note *note = &lookout_notes(lookout, (uint32_t)call->tid)->hook;
+	bool allocates = slots_of(lookout, call->spec) & 1 << EXTENT_ALLOC;
 	if (call->returned) {
-		note->flags |= read_flags(lookout, call->args, FLAG_ZERO_OUT, FLAG_COMMIT_OUT) | FLAGS_KNOWN;
+		if (allocates)
+			note->flags |=
+				read_flags(lookout, call->args, FLAG_ZERO_OUT, FLAG_COMMIT_OUT) | FLAGS_KNOWN;
+		note->keeps_pages = note->resident_bytes > 0 && !(uint8_t)call->result &&
+				    resident_bytes_of(lookout, call->args) >= note->resident_bytes;
 		return;
 	}
-	*note = (struct note){ .is_set = true, .address = call->args[1], .resident_bytes = -1 };
-	if (call->spec->waits_at_return)
+	*note = (struct note){ .is_set = true,
+			       .address = call->args[1],
+			       .resident_bytes = resident_bytes_of(lookout, call->args) };
+	if (allocates)
 		note->flags = read_flags(lookout, call->args, FLAG_ZERO_IN, FLAG_COMMIT_IN);
-	const struct hook_form *form = &forms[EXTENT_PURGE_FORCED];
-	uint64_t offset = call->args[form->offset], size_bytes = call->args[form->size],
-		 whole_bytes = call->args[2];
-	if ((note->address | offset | size_bytes) % ARCH_PAGE_BYTES == 0 && whole_bytes >> 40 == 0 &&
-	    offset <= whole_bytes && size_bytes <= whole_bytes - offset)
-		note->resident_bytes = (int64_t)target_resident_bytes_in(
-			lookout->target,
-			(struct remote_range){ note->address + offset, note->address + offset + size_bytes });
 }
 
 /** The slot through which @caller has called a function that fills @slots; or -1. */
@@ -156,9 +160,7 @@ void hooks_interpret(struct lookout *lookout, const struct raw_event *event, con
 	struct thread_notes *notes = lookout_notes(lookout, base.tid);
 	struct note note = notes->hook;
 	notes->hook.is_set = false;
-	void *function = g_hash_table_lookup(lookout->hook_probes, event->spec);
-	int slot = slot_called(lookout, &context->caller,
-			       GPOINTER_TO_UINT(g_hash_table_lookup(lookout->hooks, function)));
+	int slot = slot_called(lookout, &context->caller, slots_of(lookout, event->spec));
 	if (slot < 0)
 		return;
 	const struct hook_form *form = &forms[slot];
@@ -187,6 +189,7 @@ void hooks_interpret(struct lookout *lookout, const struct raw_event *event, con
 							     : PURPOSE_GROWTH;
 	} else if (note.is_set && 1 << slot & PURGING_SLOTS) {
 		base.resident_bytes = note.resident_bytes;
+		base.keeps_pages = note.keeps_pages;
 	}
 	lookout_tell(lookout, &base, context);
 }

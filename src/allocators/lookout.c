@@ -275,6 +275,15 @@ bool lookout_interpret(struct lookout *lookout, const struct raw_event *event,
 	return true;
 }
 
+bool lookout_overruns(const struct lookout *lookout, struct remote_range range)
+{
+	g_autoptr(maps) list = target_maps(lookout->target, NULL);
+	remote_addr at = range.start;
+	for (const struct mapping *row; list && at < range.end && (row = maps_find(list, at));)
+		at = row->range.end;
+	return at > range.start && at < range.end;
+}
+
 bool lookout_is_anonymous(const struct lookout *lookout, remote_addr address)
 {
 	g_autoptr(maps) list = target_maps(lookout->target, NULL);

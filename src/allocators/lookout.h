@@ -53,9 +53,7 @@ const GArray *lookout_tenants(const struct lookout *lookout);
 /** Whether some table of hooks may have been in use before it was probed, other than at the attach. */
 bool lookout_was_late(const struct lookout *lookout);
 /** Whether calls of the hook at @function show, as themselves or as the system calls of a default hook. */
-enum hook_sight { HOOK_PROBED, HOOK_DEFAULT, HOOK_UNSEEN };
-enum hook_sight lookout_hook_sight(const struct lookout *lookout, const struct probes *probes,
-				   remote_addr function);
+bool lookout_sees_hook(const struct lookout *lookout, const struct probes *probes, remote_addr function);
 
 /** For a waiting thread, once all earlier events have been interpreted. */
 void lookout_look(struct lookout *lookout, struct probes *probes, const struct waiting_call *call,
@@ -79,4 +77,6 @@ void lookout_thread_ends(struct lookout *lookout, uint32_t tid);
 /** For a thread that the process's end takes along, so that the last census still knows what it was for. */
 void lookout_thread_is_killed(struct lookout *lookout, pid_t tid);
 bool lookout_lost_background_thread(const struct lookout *lookout);
+/** Whether @range starts in memory that is mapped now, and runs out of it. */
+bool lookout_overruns(const struct lookout *lookout, struct remote_range range);
 bool lookout_is_anonymous(const struct lookout *lookout, remote_addr address);

@@ -10,6 +10,7 @@ struct note {
 	int32_t arena;
 	uint8_t operation, flags;
 	int64_t resident_bytes;
+	bool keeps_pages;
 };
 
 struct thread_notes {

@@ -96,13 +96,14 @@ bool pools_probe(const GPtrArray *pools, struct probes *probes, const struct loa
 	return true;
 }
 
-bool pools_check_found(const GPtrArray *pools, const struct space *space, GHashTable *found, GError **error)
+bool pools_check_found(const GPtrArray *pools, const struct space *space, GHashTable *found, bool has_children,
+		       GError **error)
 {
 	for (guint i = 0; i < pools->len; i++) {
 		const struct pool *pool = pools->pdata[i];
 		for (guint j = 0; j < pool->functions->len; j++) {
 			const struct pool_function *function = pool->functions->pdata[j];
-			bool may_come = function->module && strstr(function->module, ".so");
+			bool may_come = function->module && (has_children || strstr(function->module, ".so"));
 			const struct loaded_module *module = NULL;
 			for (size_t k = 0; may_come && (module = space_module(space, k)); k++)
 				may_come = !is_module(module, function->module);

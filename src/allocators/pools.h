@@ -29,4 +29,5 @@ bool pools_probe(const GPtrArray *pools, struct probes *probes, const struct loa
 		 GHashTable *found, GError **error);
 /** Fails, with near matches, for a function that is not in @found and that names no module which is yet to
  * come. */
-bool pools_check_found(const GPtrArray *pools, const struct space *space, GHashTable *found, GError **error);
+bool pools_check_found(const GPtrArray *pools, const struct space *space, GHashTable *found, bool has_children,
+		       GError **error);

@@ -172,7 +172,8 @@ void system_calls_look(struct lookout *lookout, struct probes *probes, const str
 	const struct loaded_module *module = space_module_at(probes_space(probes), call->return_address);
 	const struct tenant *tenant = module ? lookout_jemalloc_in(lookout, module->module) : NULL;
 	struct remote_range range = { call->args[0], call->args[0] + call->args[1] };
-	*note = (struct note){ false, range.start, ARENA_UNKNOWN, operation_of(call->spec, call->args), 0, -1 };
+	*note = (struct note){ false, range.start, ARENA_UNKNOWN, operation_of(call->spec, call->args),
+			       0,     -1,          false };
 	// What is about to be unmapped must be placed while it is still there.
 	lookout_settle(lookout, now_ms, false);
 	if (!tenant || note->operation == EXTENT_ALLOC || note->operation == EXTENT_OPERATIONS)

@@ -40,10 +40,10 @@ void inspection_start(struct session *session, uint64_t now_ms)
 	g_thread_pool_push(workshop->census_taker, inspection, NULL);
 }
 
-static enum hook_sight sight_of(void *data, remote_addr function)
+static bool sees_hook(void *data, remote_addr function)
 {
 	const struct session *session = data;
-	return lookout_hook_sight(session->lookout, session->probes, function);
+	return lookout_sees_hook(session->lookout, session->probes, function);
 }
 
 static char *name_at(void *data, remote_addr address)
@@ -57,7 +57,7 @@ static void conclude(struct session *session)
 	census_close(inspection->census);
 	json_decref(inspection->facts);
 	inspection->facts =
-		census_facts(inspection->census, &(struct hook_namer){ name_at, sight_of, session }, true);
+		census_facts(inspection->census, &(struct hook_namer){ name_at, sees_hook, session }, true);
 	g_autoptr(GArray) details = assessor_details(inspection->assessor);
 	json_object_set_new(inspection->facts, "site_details", site_details_facts(details));
 	uint64_t now_ms = session_elapsed_ms(session), cost_ms = now_ms - inspection->census->taken_ms;

@@ -1,5 +1,6 @@
 /* The commands that read recordings. */
 #include "cli/commands.h"
+#include "cli/growth.h"
 #include "cli/messages.h"
 #include "cli/output.h"
 
@@ -113,40 +114,6 @@ int view_command(const struct options *options, GError **error)
 	return dashboard_view(options->operands[0], options->snapshot, error) ? 0 : EXIT_MEMSPY_FAILED;
 }
 
-static bool has_outgrown(const struct options *options, const struct snapshot *diff, const char *heap)
-{
-	const char *key = options->report.ranking->total;
-	uint64_t before = facts_number(json_object_get(facts_get(diff->facts, "old.heaps"), heap), key);
-	int64_t growth = (int64_t)facts_number(json_object_get(facts_get(diff->facts, "heaps"), heap), key);
-	uint64_t limit = options->max_growth;
-	if (options->max_growth_percent >= 0)
-		limit = MIN(limit, (uint64_t)MIN((double)before * options->max_growth_percent / 100, 0x1p63));
-	bool is_over = growth > 0 && (uint64_t)growth > limit;
-	say("%-4s  growth of %s in %s: %s%s, from %s (budget %s)", is_over ? "FAIL" : "ok",
-	    options->report.ranking->description, heap, growth < 0 ? "-" : "+",
-	    word_count((uint64_t)ABS(growth)).text, word_count(before).text, word_count(limit).text);
-	return is_over;
-}
-
-static int judge_growth(const struct options *options, const struct snapshot *diff, GError **error)
-{
-	const char *key = options->report.ranking->total;
-	const json_t *sides[] = { facts_get(diff->facts, "old"), facts_get(diff->facts, "new") };
-	for (size_t i = 0; i < G_N_ELEMENTS(sides); i++) {
-		const char *doubt = report_doubt(sides[i]);
-		if (doubt || !facts_get(facts_get(sides[i], "heaps.malloc"), key)) {
-			g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "no verdict: in the %s snapshot, %s",
-				    i ? "new" : "old", doubt ? doubt : "that figure has no total");
-			return EXIT_MEMSPY_FAILED;
-		}
-	}
-	bool is_over = false;
-	for (size_t kind = 0; kind < HEAP_KINDS; kind++)
-		if (kind != HEAP_MMAP && diff->heap_names[kind])
-			is_over |= has_outgrown(options, diff, diff->heap_names[kind]);
-	return is_over ? EXIT_OVER_BUDGET : 0;
-}
-
 struct side {
 	const char *path;
 	long index;
@@ -195,8 +162,11 @@ int diff_command(const struct options *options, GError **error)
 	if (old_path != new_path)
 		warn_if_unfinished(old_path, older);
 	warn_if_unfinished(new_path, newer);
+	if (has_budget && old_path != new_path &&
+	    !(growth_add_children(older, old_path, error) && growth_add_children(newer, new_path, error)))
+		return EXIT_MEMSPY_FAILED;
 	g_autoptr(snapshot) diff = snapshot_diff(g_steal_pointer(&older), g_steal_pointer(&newer));
 	if (!print_snapshot(options, diff, error))
 		return EXIT_MEMSPY_FAILED;
-	return has_budget ? judge_growth(options, diff, error) : 0;
+	return has_budget ? growth_judge(options, diff, error) : 0;
 }

@@ -148,7 +148,7 @@ void scan_for_leaks(struct session *session, bool ending)
 	struct leak_scan *scan = NULL;
 	if (threads) {
 		scan = leak_scan_new(census = inspection_new_census(session));
-		leak_scan_read(scan, session->heap, session->target, threads, &failure);
+		leak_scan_read(scan, session->heap, session->target, threads, ending, &failure);
 	}
 	int64_t pause_us = g_get_monotonic_time() - started_us;
 	if (!ending)

@@ -105,9 +105,9 @@ static void on_child_born(void *data, struct target *child, pid_t parent)
 	bool is_copy = target_state(child) == TARGET_ALIVE && session->probes;
 	if (is_copy)
 		newborn->inheritance = probes_inheritance(session->probes, parent);
-	if (!session->workshop->options->follow) {
-		session->untraced_children++;
-	} else if (is_copy) {
+	bool follows = session->workshop->options->follow;
+	++*(follows ? &session->followed_children : &session->untraced_children);
+	if (follows && is_copy) {
 		session_drain(session, false);
 		newborn->heap = heap_fork(session->heap);
 	}
@@ -147,9 +147,9 @@ static bool on_program_loaded(void *data, struct probes *probes, GError **error)
 	struct session *session = data;
 	const struct options *options = session->workshop->options;
 	lookout_refresh(session->lookout, probes, true);
-	// A script may go on to the program that is meant, by exec or in a child.
+	// A launcher may go on to the program that is meant, by exec or in a child.
 	bool is_meant = session->is_first && !session->execs &&
-			(session->attached || !proc_runs_script(target_tid(session->target)));
+			(session->attached || !proc_is_launcher(target_tid(session->target)));
 	for (guint i = 0; is_meant && i < options->stop.functions->len; i++) {
 		const char *function = options->stop.functions->pdata[i];
 		g_autofree char *near = functions_have(probes_space(probes), function)
@@ -161,7 +161,7 @@ static bool on_program_loaded(void *data, struct probes *probes, GError **error)
 			    function, near);
 	}
 	if (!is_meant || pools_check_found(options->pools, probes_space(probes),
-					   session->workshop->found_pool_functions, error))
+					   session->workshop->found_pool_functions, options->follow, error))
 		return true;
 	// None of the program's own code has run.
 	session->has_run = session->attached;

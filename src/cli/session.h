@@ -11,6 +11,7 @@
 /** What all sessions share. */
 struct workshop {
 	const struct options *options;
+	const char *id; /* tells its recordings from those of other runs */
 	struct catalog *catalog;
 	struct surveys *surveys;
 	struct writer *writer;
@@ -88,7 +89,7 @@ struct session {
 	struct sample last_sample;
 	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes, peak_before_exec_bytes;
 	uint64_t events, lost_events, cpu_ms, first_cpu_ms;
-	unsigned execs, untraced_children, unmeasured_programs;
+	unsigned execs, untraced_children, followed_children, unmeasured_programs;
 	bool lacks_allocator; /* its current program does */
 	bool hooks_were_late;
 

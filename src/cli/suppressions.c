@@ -5,6 +5,21 @@
 
 enum { MAX_FILE_BYTES = 1 << 20 };
 
+/** GLib would take one for any character, and LeakSanitizer does not. */
+static char *hide_question_marks(char *text)
+{
+	return g_strdelimit(text, "?", '\1');
+}
+
+/** @text has a byte order mark. iconv would need modules that a bare container lacks. */
+static char *from_utf16(char *text, size_t size_bytes)
+{
+	gunichar2 *units = (gunichar2 *)text;
+	for (size_t i = size_bytes / 2; i-- > 0;)
+		units[i] = *text == '\xfe' ? GUINT16_FROM_BE(units[i]) : GUINT16_FROM_LE(units[i]);
+	return g_utf16_to_utf8(units, (glong)size_bytes / 2, NULL, NULL, NULL);
+}
+
 bool suppressions_parse(GPtrArray *patterns, const char *text, GError **error)
 {
 	g_auto(GStrv) lines = g_regex_split_simple("\\r\\n?|\\n", text, G_REGEX_RAW, 0);
@@ -27,7 +42,7 @@ bool suppressions_parse(GPtrArray *patterns, const char *text, GError **error)
 		g_autofree char *glob = g_strdup_printf("%s%.*s%s", at_start ? "" : "*",
 							(int)strlen(pattern) - at_start - at_end,
 							pattern + at_start, at_end ? "" : "*");
-		g_ptr_array_add(patterns, g_pattern_spec_new(glob));
+		g_ptr_array_add(patterns, g_pattern_spec_new(hide_question_marks(glob)));
 	}
 	return true;
 }
@@ -45,8 +60,7 @@ bool suppressions_load(GPtrArray *patterns, const char *path, GError **error)
 	if (size_bytes > MAX_FILE_BYTES)
 		return fail(error, ERROR_USAGE, "%s is larger than 1 MiB", path);
 	bool is_wide = g_str_has_prefix(text, "\xff\xfe") || g_str_has_prefix(text, "\xfe\xff");
-	g_autofree char *narrow =
-		is_wide ? g_convert(text, (gssize)size_bytes, "UTF-8", "UTF-16", NULL, NULL, NULL) : NULL;
+	g_autofree char *narrow = is_wide ? from_utf16(text, size_bytes) : NULL;
 	if (!narrow && strlen(text) != size_bytes)
 		return fail(error, ERROR_USAGE, "%s is not text", path);
 	if (suppressions_parse(patterns, narrow ? narrow : text, error))
@@ -57,7 +71,7 @@ bool suppressions_load(GPtrArray *patterns, const char *path, GError **error)
 
 static bool any_matches(const GPtrArray *patterns, const char *text)
 {
-	g_autofree char *valid = text ? g_utf8_make_valid(text, -1) : NULL;
+	g_autofree char *valid = text ? hide_question_marks(g_utf8_make_valid(text, -1)) : NULL;
 	for (guint i = 0; valid && i < patterns->len; i++)
 		if (g_pattern_spec_match_string(patterns->pdata[i], valid))
 			return true;

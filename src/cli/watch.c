@@ -438,8 +438,10 @@ static bool start(struct watch *watch, GError **error)
 int watch_command(const struct options *options, GError **error)
 {
 	cpu_set_t processors;
+	g_autofree char *id = g_uuid_string_random();
 	struct watch watch = {
 		.workshop = { .options = options,
+			      .id = id,
 			      .catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, options->debug_files),
 			      .writer = writer_new(),
 			      .symbolizer = symbolizer_new(),

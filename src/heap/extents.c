@@ -90,14 +90,11 @@ void extents_add(void *data, const struct extent_event *event)
 	struct extents *extents = data;
 	*extents_event(extents, extents->event_count++) = *event;
 	struct arena_history *arena = history_for(extents, event->allocator, event->arena);
-	// The index of a destroyed arena is used again.
-	if (arena->is_destroyed && event->operation == EXTENT_ALLOC) {
-		*arena = (struct arena_history){ .allocator = event->allocator, .index = event->arena };
-		g_tree_remove_all(extents->purged);
-	}
 	struct operation_count *count = &arena->operations[event->operation];
-	if (event->purpose == PURPOSE_METADATA && event->ok && !count->ok)
+	// The index of a destroyed arena is used again, and its counts go on.
+	if (event->purpose == PURPOSE_METADATA && event->ok && (!count->ok || arena->is_destroyed))
 		arena->first_metadata = event->address;
+	arena->is_destroyed &= event->operation != EXTENT_ALLOC;
 	arena->is_destroyed |= operation_releases(event->operation) &&
 			       event->address == arena->first_metadata && arena->first_metadata &&
 			       event->cause == CAUSE_EXPLICIT;

@@ -1,5 +1,6 @@
 #include "heap/leaks.h"
 
+#include "allocators/glibc.h"
 #include "heap/graph.h"
 #include "heap/model.h"
 
@@ -109,6 +110,7 @@ static void exclude_non_roots(const struct census *taken, GTree *roots)
 /** Of the stack of a thread that has ended, only the control block is in use. */
 static void mark_stacks(const struct census *taken, const GArray *threads, GTree *roots)
 {
+	const struct peeker peeker = peeker_of_residency(taken->residency);
 	for (guint i = 0; i < taken->stacks->len; i++) {
 		const struct thread_stack *stack = &g_array_index(taken->stacks, struct thread_stack, i);
 		struct owned_range used = {
@@ -131,8 +133,14 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 		if (!used.owner && !stack->control_block)
 			continue;
 		range_set_remove(roots, (struct remote_range){ stack->range.start, used.range.end });
+		// Nobody can ask for the result of a reaped thread. glibc keeps what its first two words point
+		// to.
 		if (used.owner)
 			range_set_put(roots, used);
+		else if (glibc_thread_is_reaped(&peeker, stack->control_block))
+			range_set_remove(roots,
+					 (struct remote_range){ stack->control_block + 2 * sizeof(remote_addr),
+								stack->range.end });
 	}
 }
 
@@ -240,7 +248,7 @@ static void find_blocks(struct leak_scan *scan, const struct heap *heap)
 }
 
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
-		    const GArray *threads, GError **error)
+		    const GArray *threads, bool ending, GError **error)
 {
 	const struct census *taken = scan->census;
 	find_blocks(scan, heap);
@@ -249,6 +257,8 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
 		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
 			    (const char *)taken->reading.notes->pdata[0]);
+	if (ending)
+		residency_assume_shared_touched(taken->residency);
 	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
 	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
 	bulk_prefer_huge_block(scan->parents);

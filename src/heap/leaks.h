@@ -38,7 +38,7 @@ struct leak_scan;
 struct leak_scan *leak_scan_new(struct census *census);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
-		    const GArray *threads, GError **error);
+		    const GArray *threads, bool ending, GError **error);
 /**
  * Gives each site its lost blocks. The process may be running again, but @heap must not have changed. What the
  * unreachable blocks of a site for which @is_suppressed is true point to is not lost either.

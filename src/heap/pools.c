@@ -13,6 +13,7 @@ struct pool_heap {
 	GHashTable *owners;          /* by key */
 	GHashTable *sites;           /* node to site, or to NO_SITE for a call that is part of another */
 	struct remote_range segment; /* the one that has served last */
+	bool takes_ints;
 };
 
 #define NO_SITE UINT32_MAX
@@ -182,6 +183,25 @@ static void find_segment(struct heap *heap, size_t kind, remote_addr address, re
 			 heap_site(heap, site).counters[SITE_SEGMENT_OF] | 1U << kind);
 }
 
+/** A caller may leave anything in the upper half of an int's register, and then the block cannot be that large.
+ */
+static uint64_t size_of_call(const struct heap *heap, struct pool_heap *pool, const struct raw_event *event,
+			     remote_addr address)
+{
+	const struct probe_spec *spec = event->spec;
+	uint64_t size_bytes = MIN(spec_size(spec, event->args), MAX_BLOCK_BYTES);
+	if (size_bytes <= UINT32_MAX)
+		return size_bytes;
+	pool->takes_ints =
+		pool->takes_ints ||
+		(address &&
+		 lookout_overruns(heap->lookout, (struct remote_range){ address, address + size_bytes }));
+	uint64_t args[ARCH_MAX_ARGS] = { 0 };
+	for (size_t i = 0; i < spec->arg_count; i++)
+		args[i] = (uint32_t)event->args[i];
+	return pool->takes_ints ? MIN(spec_size(spec, args), MAX_BLOCK_BYTES) : size_bytes;
+}
+
 void pools_apply(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane, uint32_t node)
 {
 	const struct signature *signature = signature_of(event->spec);
@@ -213,7 +233,7 @@ void pools_apply(struct heap *heap, const struct raw_event *event, const struct 
 	if (site == NO_SITE)
 		return;
 	remote_addr address = event->args[event->spec->arg_count];
-	uint64_t size_bytes = MIN(spec_size(event->spec, event->args), MAX_BLOCK_BYTES);
+	uint64_t size_bytes = size_of_call(heap, pool, event, address);
 	struct live_block block = { 0 };
 	heap->totals[kind].failed_calls += !address && size_bytes;
 	if (thread->resizing.block.cohort && thread->resizing.kind == kind) {

@@ -22,6 +22,9 @@ static void append_side(GString *out, const char *label, const json_t *facts)
 		g_string_append_printf(out, ", RSS %s",
 				       word_bytes(facts_number(facts, "rss.program_bytes")).text);
 	g_string_append_c(out, '\n');
+	if (facts_number(facts, "children"))
+		g_string_append_printf(out, "     Its heap is summed with those of its children, %s in all.\n",
+				       word_count(facts_number(facts, "children")).text);
 	if (facts_number(facts, "capture.sample_bytes"))
 		g_string_append(out,
 				"     Its heap is estimated from samples, so a small change may be chance.\n");

@@ -76,8 +76,11 @@ static void find_hook_faults(struct finder *finder, const json_t *arena)
 		    "alloc; or run with retain:false.",
 		    index, abandoned_bytes ? word_bytes(abandoned_bytes).text : "memory",
 		    lacks_split ? "there is no split hook" : "the split hook has failed");
-	else if (growths && facts_get(arena, "hooks") && !facts_number(arena, "operations.commit.ok") &&
-		 (!facts_get(arena, "hooks.commit") || facts_number(arena, "operations.commit.calls")))
+	else if (facts_get(arena, "hooks") &&
+		 facts_number(arena, "reserved_bytes") >
+			 facts_number(arena, "committed_bytes") + abandoned_bytes &&
+		 (!facts_get(arena, "hooks.commit") || (facts_number(arena, "operations.commit.calls") &&
+							!facts_number(arena, "operations.commit.ok"))))
 		add(finder, "uncommitted-extents",
 		    "Arena %lu cannot use the %s that it has retained: its alloc hook leaves *commit false and "
 		    "nothing commits the pieces, so "
@@ -91,17 +94,20 @@ static void find_hook_faults(struct finder *finder, const json_t *arena)
 		    "allocations can come back misaligned. Round the address up to that argument.",
 		    index, word_count(misaligned).text, plural(misaligned));
 	uint64_t decommits = facts_number(arena, "operations.decommit.calls");
-	if (decommits >= MANY_CALLS && !facts_number(arena, "operations.decommit.ok"))
+	if (decommits >= MANY_CALLS && facts_get(arena, "hooks") &&
+	    !facts_number(arena, "operations.decommit.ok"))
 		add(finder, "decommit-fails",
 		    "Decommit has failed all %s times in arena %lu, as the default hook does whenever the "
 		    "kernel overcommits. %s Count RAM "
 		    "from the kernel's pages, as memspy's resident figure does, not from hook calls.",
 		    word_count(decommits).text, index,
-		    facts_number(arena, "operations.purge_forced.ok")
+		    facts_number(arena, "operations.purge_forced.ok") &&
+				    facts_number(arena, "purged_bytes") >
+					    facts_number(arena, "operations.purge_forced.bytes") / 2
 			    ? "The purge that follows does free the pages, but they stay committed, and come "
 			      "back by page faults that no hook sees."
 		    : facts_get(arena, "hooks.purge_forced")
-			    ? "Its purge_forced hook has not succeeded either, so freed pages stay resident."
+			    ? "Its purge_forced hook has freed nothing either, so freed pages stay resident."
 			    : "There is no forced purge either, so freed pages stay resident; add a "
 			      "purge_forced hook.");
 }
@@ -255,8 +261,7 @@ static void find_padding(struct finder *finder)
 static void find_glibc_waste(struct finder *finder)
 {
 	uint64_t returnable_bytes = sum_of(finder, "glibc", "returnable_bytes"),
-		 pinned_bytes = sum_of(finder, "glibc", "pinned_bytes");
-	uint64_t arenas = sum_of(finder, "glibc", NULL), live_bytes = sum_of(finder, "glibc", "live_bytes");
+		 arenas = sum_of(finder, "glibc", NULL);
 	uint64_t top_bytes = sum_of(finder, "glibc", "untrimmable_top_bytes");
 	g_autofree char *fewer = arenas > 2 ? g_strdup_printf(" It is spread over %lu arenas, which cannot "
 							      "share it; MALLOC_ARENA_MAX=2 would keep fewer.",
@@ -273,7 +278,15 @@ static void find_glibc_waste(struct finder *finder)
 		    "MALLOC_TRIM_THRESHOLD_=131072 "
 		    "keeps free() shrinking them.",
 		    word_bytes(top_bytes).text);
-	if (is_notable(finder, pinned_bytes) || (pinned_bytes >= NOTABLE_BYTES && pinned_bytes > live_bytes)) {
+}
+
+/** jemalloc's are in slabs and padding, which have findings of their own. */
+static void find_pinned_pages(struct finder *finder)
+{
+	uint64_t all_bytes = facts_number(finder->facts, "rss.parts.free_pinned");
+	uint64_t pinned_bytes = all_bytes - MIN(all_bytes, sum_of(finder, "jemalloc", "pinned_bytes"));
+	if (is_notable(finder, pinned_bytes) ||
+	    (pinned_bytes >= NOTABLE_BYTES && pinned_bytes > facts_number(finder->facts, "rss.parts.live"))) {
 		g_autofree char *pinner = name_pinner(finder, pinned_bytes);
 		add(finder, "pinned-pages",
 		    "%s is free but shares its pages with live blocks, so no trim can return it. Make "
@@ -323,6 +336,7 @@ json_t *report_findings(const struct snapshot *snap)
 	find_sparse_slabs(&finder);
 	find_padding(&finder);
 	find_glibc_waste(&finder);
+	find_pinned_pages(&finder);
 	find_idle_dirt(&finder);
 	for (size_t i = 0; i < json_array_size(arenas); i++) {
 		find_hook_faults(&finder, json_array_get(arenas, i));

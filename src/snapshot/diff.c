@@ -52,6 +52,11 @@ static uint32_t adopt_stacks(struct snapshot *newer, const struct snapshot *olde
 	return node_shift;
 }
 
+static bool is_amount(const char *key, const json_t *value)
+{
+	return json_is_integer(value) && !g_str_has_suffix(key, "_ms");
+}
+
 static uint8_t heap_in(struct snapshot *newer, const char *name)
 {
 	size_t kind = 0;
@@ -59,6 +64,30 @@ static uint8_t heap_in(struct snapshot *newer, const char *name)
 		kind++;
 	newer->heap_names[kind] = newer->heap_names[kind] ? newer->heap_names[kind] : name;
 	return (uint8_t)kind;
+}
+
+void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
+{
+	uint32_t node_shift = adopt_stacks(snap, child);
+	for (guint i = 0; i < child->sites->len; i++) {
+		struct snapshot_site site = *SNAPSHOT_ROW(child, sites, snapshot_site, i);
+		site.node += site.node ? node_shift : 0;
+		site.heap = heap_in(snap, child->heap_names[site.heap]);
+		site.histogram = 0;
+		g_array_append_val(snap->sites, site);
+	}
+	const char *heap = NULL, *key = NULL;
+	json_t *totals = NULL, *value = NULL;
+	json_object_foreach (facts_get(snap->facts, "heaps"), heap, totals) {
+		const json_t *more = json_object_get(facts_get(child->facts, "heaps"), heap);
+		json_object_foreach (totals, key, value)
+			if (is_amount(key, value))
+				json_integer_set(value, (json_int_t)(facts_number(totals, key) +
+								     facts_number(more, key)));
+	}
+	json_object_update_missing(facts_get(snap->facts, "build_ids"), facts_get(child->facts, "build_ids"));
+	json_object_set_new(snap->facts, "children", json_count(facts_number(snap->facts, "children") + 1));
+	g_ptr_array_add(snap->lenders, child);
 }
 
 static struct match *match_for(GArray *matches, uint32_t *first, uint8_t heap)
@@ -91,8 +120,7 @@ static json_t *subtract_totals(const json_t *newer, const json_t *older)
 	json_t *differences = json_object(), *value = NULL;
 	const char *key = NULL;
 	json_object_foreach ((json_t *)(newer ? newer : older), key, value)
-		if (json_is_integer(value) && !g_str_has_suffix(key, "_ms") &&
-		    (!newer || !older || facts_get(older, key)))
+		if (is_amount(key, value) && (!newer || !older || facts_get(older, key)))
 			json_object_set_new(differences, key,
 					    json_integer((json_int_t)(facts_number(newer, key) -
 								      facts_number(older, key))));

@@ -100,10 +100,7 @@ static void add_hooks(json_t *row, const struct arena *arena, const struct hook_
 	for (size_t i = 0; i < EXTENT_OPERATIONS; i++) {
 		g_autofree char *name = arena->hooks[i] ? namer->name(namer->data, arena->hooks[i]) : NULL;
 		json_object_set_new(hooks, operation_names[i], json_text(name));
-		enum hook_sight sight = arena->hooks[i] && namer->sight
-						? namer->sight(namer->data, arena->hooks[i])
-						: HOOK_PROBED;
-		if (sight == HOOK_UNSEEN || (sight == HOOK_DEFAULT && i >= EXTENT_SPLIT))
+		if (arena->hooks[i] && namer->sees && !namer->sees(namer->data, arena->hooks[i]))
 			json_array_append_new(unseen, json_string(operation_names[i]));
 	}
 	g_autofree char *table = namer->name(namer->data, arena->hook_table);

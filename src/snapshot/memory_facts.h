@@ -11,7 +11,7 @@ extern const char *const ledger_row_names[LEDGER_ROWS];
 /** What is known of an application's hook. */
 struct hook_namer {
 	char *(*name)(void *data, remote_addr address);
-	enum hook_sight (*sight)(void *data, remote_addr function); /* NULL if nothing is probed */
+	bool (*sees)(void *data, remote_addr function); /* NULL if nothing is probed */
 	void *data;
 };
 

@@ -25,6 +25,8 @@ void recording_free(struct recording *recording);
 
 /** @path with "." and @number before its extension. */
 char *recording_numbered_path(const char *path, long number);
+/** Whether that could have made @path of @first. */
+bool recording_is_numbered(const char *path, const char *first);
 
 /* Reading */
 

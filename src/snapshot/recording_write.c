@@ -18,14 +18,25 @@ struct recording {
 	off_t whole_bytes; /* 0 until the header is written */
 };
 
-char *recording_numbered_path(const char *path, long number)
+/** Where the suffix of its file's name starts, or else its end. */
+static size_t stem_bytes(const char *path)
 {
 	const char *slash = strrchr(path, '/');
 	const char *name = slash ? slash + 1 : path;
 	const char *dot = strrchr(name, '.');
-	if (!dot || dot == name)
-		dot = name + strlen(name);
-	return g_strdup_printf("%.*s.%ld%s", (int)(dot - path), path, number, dot);
+	return !dot || dot == name ? strlen(path) : (size_t)(dot - path);
+}
+
+char *recording_numbered_path(const char *path, long number)
+{
+	return g_strdup_printf("%.*s.%ld%s", (int)stem_bytes(path), path, number, path + stem_bytes(path));
+}
+
+bool recording_is_numbered(const char *path, const char *first)
+{
+	size_t stem = stem_bytes(first);
+	return strncmp(path, first, stem) == 0 && path[stem] == '.' && g_ascii_isdigit(path[stem + 1]) &&
+	       strcmp(path, first) != 0 && g_str_has_suffix(path, first + stem);
 }
 
 static bool cannot_write(const struct recording *recording, GError **error)

@@ -19,6 +19,7 @@ struct snapshot *snapshot_new(void)
 		.events = g_array_new(FALSE, TRUE, sizeof(struct extent_event)),
 		.arena_history = json_array(),
 		.heap_names = { "malloc", "mmap" },
+		.lenders = g_ptr_array_new_with_free_func((GDestroyNotify)snapshot_free),
 		.strings = g_string_chunk_new(1 << 16),
 	};
 	g_array_set_size(self->locations, LOCATION_FIRST);
@@ -34,6 +35,7 @@ void snapshot_free(struct snapshot *self)
 	json_decref(self->facts);
 	json_decref(self->arena_history);
 	snapshot_free(self->older);
+	g_ptr_array_unref(self->lenders);
 	GArray *tables[] = { self->frames,     self->locations, self->nodes,    self->sites,
 			     self->histograms, self->threads,   self->timeline, self->events };
 	for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)

@@ -71,6 +71,7 @@ struct snapshot {
 	const char *heap_names[HEAP_KINDS]; /* NULL past the last */
 	unsigned reclaims;                  /* rises when sites and nodes get new numbers */
 	struct snapshot *older;             /* set in a difference, which owns it */
+	GPtrArray *lenders;                 /* the snapshots that it has absorbed, whose strings it uses */
 	GStringChunk *strings;
 	uint64_t peak_bytes[HEAP_KINDS];
 	uint32_t peaked_in[HEAP_KINDS];

@@ -121,14 +121,17 @@ char **proc_command(pid_t tid)
 	return g_strv_builder_end(words);
 }
 
-bool proc_runs_script(pid_t tid)
+bool proc_is_launcher(pid_t tid)
 {
+	static const char *const launchers[] = { "sh",    "bash",  "dash",   "zsh",    "env",     "timeout",
+						 "nice",  "nohup", "setsid", "stdbuf", "taskset", "time",
+						 "xargs", "make",  "ctest",  NULL };
 	// The kernel names the process after the script, and gives the interpreter its path.
 	char name[THREAD_NAME_BYTES] = "";
 	proc_thread_name(tid, name);
 	g_auto(GStrv) words = proc_command(tid);
 	g_autofree char *program = g_path_get_basename(words[0] ? words[0] : "");
-	return !g_str_has_prefix(program, name);
+	return !g_str_has_prefix(program, name) || g_strv_contains(launchers, name);
 }
 
 uint64_t proc_auxiliary(pid_t tid, uint64_t type)

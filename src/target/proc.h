@@ -35,8 +35,8 @@ pid_t proc_living_thread(pid_t pid);
 /** Where a thread that is blocked in the kernel will go on. False if it is running, or gone. */
 bool proc_blocked_at(pid_t tid, remote_addr *sp, remote_addr *pc);
 char **proc_command(pid_t tid);
-/** Whether its program was started as the interpreter of a script. */
-bool proc_runs_script(pid_t tid);
+/** Whether its program was started as the interpreter of a script, or is one that runs others. */
+bool proc_is_launcher(pid_t tid);
 /** A value from the auxiliary vector, or 0. */
 uint64_t proc_auxiliary(pid_t tid, uint64_t type);
 /** Opens @path as the process with the root directory @root_fd would find it. Only a regular file is opened. */

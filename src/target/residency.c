@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/uio.h>
 
-enum { BLOCK_BYTES = 32 << 10, CACHED_BLOCKS = 1024 };
+enum { BLOCK_BYTES = 32 << 10, CACHED_BLOCKS = 1024, MAX_ASSUMED_BYTES = 16 << 20 };
 
 struct cached_block {
 	remote_addr address, last_missed;
@@ -168,6 +168,22 @@ const struct page_run *residency_touched_from(const struct residency *residency,
 	return resident == residency_end(residency) || (swapped && swapped->range.start < resident->range.start)
 		       ? swapped
 		       : resident;
+}
+
+void residency_assume_shared_touched(struct residency *residency)
+{
+	uint64_t left_bytes = MAX_ASSUMED_BYTES;
+	GArray *swapped = residency->swapped;
+	for (const struct mapping *row = residency->maps->rows;
+	     row < residency->maps->rows + residency->maps->count; row++) {
+		if (!row->shared || !row->writable || row->range.end - row->range.start > left_bytes ||
+		    strcmp(row->path, "/memfd:memspy") == 0)
+			continue;
+		left_bytes -= row->range.end - row->range.start;
+		guint at =
+			(guint)(run_from(swapped, row->range.start) - (const struct page_run *)swapped->data);
+		g_array_insert_vals(swapped, at, &(struct page_run){ row->range, 0, PAGES_SWAPPED }, 1);
+	}
 }
 
 static bool is_untouched(const struct residency *residency, struct remote_range range)

@@ -54,6 +54,12 @@ static inline const struct page_run *residency_end(const struct residency *resid
 /** The same, whether it is resident or in swap; NULL if there is none. */
 const struct page_run *residency_touched_from(const struct residency *residency, remote_addr address);
 
+/**
+ * Has that give small shared mappings whole. They can hold data in pages that the process has not mapped in, as
+ * after a fork; but to read those brings them in.
+ */
+void residency_assume_shared_touched(struct residency *residency);
+
 /** An anonymous page that was never touched reads as zeros. False if some other page is not resident. */
 bool residency_read(const struct residency *residency, remote_addr address, void *buffer, size_t size_bytes);
 /** The same, for many small reads that are close together. */

@@ -269,7 +269,8 @@ TEST(a_table_installed_after_the_attach_with_one_function_in_four_slots)
 				 number_at(truth, "refusals"));
 		assert_int_equal(number_at(arena, text_of("operations.%s.ok", slots[i])), 0);
 	}
-	const json_t *event = value_at(report, "extent_events.0");
+	const json_t *events = value_at(report, "extent_events"),
+		     *event = json_array_get(events, json_array_size(events) - 1);
 	assert_string_equal(string_at(event, "cause"), "explicit");
 	assert_int_equal(number_at(event, "thread"), target->pid);
 	assert_contains(stack_of(report, event), " give_back ");
@@ -368,6 +369,46 @@ TEST(damaged_structures_give_a_result)
 	}
 }
 
+static const json_t *run_mixer(const char *hook, json_t **report)
+{
+	struct process *spy = MEMSPY_RUN(build("fixtures/mixer.c", SHARED_BUILD), hook);
+	long index = strtol(process_expect(spy, "ready "), NULL, 10);
+	FINISH(spy, 0);
+	return arena_of(*report = REPORT(RECORDING), index);
+}
+
+TEST(default_hooks_in_a_programs_table_count_through_each_life_of_an_index)
+{
+	json_t *report = NULL;
+	const json_t *arena = run_mixer("none", &report);
+	// A destroyed arena's metadata is released too.
+	assert_int_equal(number_at(arena, "operations.dalloc.calls"), 3 * 100 + 2);
+	assert_int_equal(number_at(arena, "operations.decommit.calls"), 3 * 100 + 2);
+	assert_int_equal(number_at(arena, "operations.purge_forced.ok") +
+				 number_at(arena, "operations.decommit.ok"),
+			 3 * 100 + 2);
+	assert_true(number_at(arena, "operations.split.ok") >= 3 * 100);
+	assert_int_equal(number_at(arena, "operations.destroy.calls"), 2);
+	assert_null(value_at(arena, "destroyed"));
+}
+
+TEST(a_purge_hook_that_frees_nothing_is_not_believed)
+{
+	require("[ $(cat /proc/sys/vm/overcommit_memory) != 2 ]", "overcommit");
+	json_t *report = NULL;
+	const json_t *arena = run_mixer("purge_forced", &report);
+	assert_int_equal(number_at(arena, "operations.purge_forced.ok"), 3 * 100 + 2);
+	assert_int_equal(number_at(arena, "purged_bytes"), number_at(arena, "operations.destroy.bytes"));
+	assert_null(finding_in(report, "purge-refault"));
+	assert_contains(finding_in(report, "decommit-fails"), "freed nothing");
+}
+
+TEST(a_snapshot_finds_extents_that_nothing_commits)
+{
+	struct process *target = puppet_ready(START(build("fixtures/mixer.c", SHARED_BUILD), "alloc"));
+	assert_non_null(finding_in(SNAPSHOT(text_of("%d", target->pid)), "uncommitted-extents"));
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -389,6 +430,9 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_reset_or_destroyed_arena_frees_its_blocks),
 		CASE(without_symbols_no_cause_is_invented),
 		CASE(damaged_structures_give_a_result),
+		CASES_FOR_BOTH_PROBES(default_hooks_in_a_programs_table_count_through_each_life_of_an_index),
+		CASES_FOR_BOTH_PROBES(a_purge_hook_that_frees_nothing_is_not_believed),
+		CASE(a_snapshot_finds_extents_that_nothing_commits),
 	};
 	return RUN_CASES(cases);
 }

@@ -142,6 +142,21 @@ TEST(a_register_alone_keeps_a_block)
 	assert_contains(string_at(only_site_in(report, "make_disguised"), "reachable_from"), "register");
 }
 
+TEST(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root)
+{
+	FINISH(MEMSPY_RUN("--leaks", build("fixtures/forgetter.c", PUPPET_BUILD)), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "make_result", "lost_bytes"), 1000 + 2000);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 2);
+}
+
+TEST(a_question_mark_in_a_suppression_is_no_wildcard)
+{
+	file_write("known", "leak:lose_????\nleak:lose_behind_free?\n");
+	FINISH(MEMSPY_RUN("--leaks", "--suppressions=known", leaker_path()), 0);
+	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_blocks"), LOST_NODES);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -154,6 +169,8 @@ int main(void)
 		CASE(without_a_scan_nothing_is_claimed),
 		CASES_FOR_BOTH_PROBES(what_tcmalloc_loses_itself_can_be_suppressed),
 		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
+		CASES_FOR_BOTH_PROBES(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root),
+		CASE(a_question_mark_in_a_suppression_is_no_wildcard),
 	};
 	return RUN_CASES(cases);
 }

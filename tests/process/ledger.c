@@ -54,7 +54,7 @@ static void assert_agrees_with_glibc(const char *program)
 	struct process *hoarder = START(program, "sparse");
 	json_t *own = await_hoarder(hoarder), *report = exact_snapshot(hoarder->pid);
 	assert_ledger_adds_up(report);
-	assert_true(json_is_false(value_at(report, "rss.partial")));
+	assert_int_equal(json_array_size(value_at(report, "rss.notes")), 0);
 	assert_int_equal(sum_of_arenas(report, "committed_bytes"), number_at(own, "committed"));
 	assert_int_equal(sum_of_arenas(report, "free_bytes"), number_at(own, "free"));
 	assert_true(sum_of_arenas(report, "cached_bytes") >= 7L * (1008 + 48));
@@ -343,6 +343,32 @@ TEST(its_mappings_and_purges_come_from_its_system_calls)
 	}
 }
 
+TEST(a_main_arena_in_pieces_is_read_whole)
+{
+	struct process *hoarder = START(hoarder_path(), "walled");
+	json_t *own = await_hoarder(hoarder), *report = exact_snapshot(hoarder->pid);
+	assert_true(number_at(report, "arenas.0.extent_count") > 1);
+	assert_ledger_adds_up(report);
+	assert_int_equal(sum_of_arenas(report, "committed_bytes"), number_at(own, "committed"));
+	assert_int_equal(sum_of_arenas(report, "free_bytes"), number_at(own, "free"));
+}
+
+TEST(resized_aligned_blocks_count_and_data_that_looks_like_chunks_does_not)
+{
+	struct process *hoarder = START(hoarder_path(), "mimicry");
+	json_t *own = await_hoarder(hoarder), *report = exact_snapshot(hoarder->pid);
+	assert_int_equal(sum_of_arenas(report, "committed_bytes"), number_at(own, "committed"));
+	assert_in_range(number_at(report, "rss.parts.live"), 20L * MIB, 21L * MIB);
+	assert_in_range(number_at(report, "rss.parts.other_anonymous"), 16L * MIB, 17L * MIB);
+	assert_int_equal(json_array_size(value_at(report, "rss.notes")), 0);
+}
+
+TEST(pinned_pages_are_found_with_no_reader_too)
+{
+	FINISH(MEMSPY_RUN(build("fixtures/pinner.c", "musl-gcc -O2 {src} -o {out}")), 0);
+	assert_contains(finding_in(REPORT(RECORDING), "pinned-pages"), "pinned by main");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -365,6 +391,9 @@ int main(void)
 		CASE(real_programs_add_up),
 		CASE(an_allocator_with_no_reader_says_what_is_not_known),
 		CASES_FOR_BOTH_PROBES(its_mappings_and_purges_come_from_its_system_calls),
+		CASE(a_main_arena_in_pieces_is_read_whole),
+		CASE(resized_aligned_blocks_count_and_data_that_looks_like_chunks_does_not),
+		CASE(pinned_pages_are_found_with_no_reader_too),
 	};
 	return RUN_CASES(cases);
 }

@@ -28,13 +28,15 @@ TEST(a_two_ended_store_is_counted_by_its_callers)
 
 TEST(budgets_hold_for_pools)
 {
-	FINISH(MEMSPY_RUN("--pool=alloc=store_passing(size)", store_path()), 0);
-	FINISH(START("mv", RECORDING, "old"), 0);
 	assert_contains(
 		FINISH(MEMSPY_RUN("--pool=alloc=store_lasting(size)", "--max-peak=1M", store_path()), 23)
 			->err->str,
 		"pool store_lasting");
-	FINISH(MEMSPY("diff", "--max-growth=1M", "old", RECORDING), 23);
+	const char *carver = build("fixtures/carver.c", PUPPET_BUILD);
+	FINISH(MEMSPY("run", "-o", "old", "--pool=alloc=carve(size)", carver), 0);
+	FINISH(MEMSPY_RUN("--pool=alloc=carve(size)", carver, "twice"), 0);
+	assert_contains(FINISH(MEMSPY("diff", "--max-growth=63", "old", RECORDING), 23)->err->str,
+			"in carve: +64");
 }
 
 TEST(a_function_may_be_given_by_its_place)
@@ -177,6 +179,16 @@ TEST(the_dashboard_shows_a_pool)
 	await(process_finish(SHELL(TMUX "capture-pane -p | grep -q 'store_lasting.* 9.0 MiB'")) == 0);
 }
 
+TEST(an_int_is_read_as_one_and_a_launcher_may_come_first)
+{
+	const char *carver = build("fixtures/carver.c", PUPPET_BUILD);
+	FINISH(MEMSPY_RUN("--pool=alloc=carve(size)", "env", carver), 0);
+	assert_int_equal(total_in(REPORT("--heap=carve", RECORDING), "main", "live_bytes"), 64);
+	FINISH(MEMSPY_RUN("--pool=alloc=carver:carve(size)", "--max-peak=1M", "find", carver, "-exec", "{}",
+			  ";"),
+	       0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -189,6 +201,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(every_role_is_found_by_its_demangled_name),
 		CASES_FOR_BOTH_PROBES(every_role_is_found_by_its_place_in_a_stripped_library),
 		CASE(the_dashboard_shows_a_pool),
+		CASES_FOR_BOTH_PROBES(an_int_is_read_as_one_and_a_launcher_may_come_first),
 	};
 	return RUN_CASES(cases);
 }

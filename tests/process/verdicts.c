@@ -165,6 +165,51 @@ TEST(a_purge_by_jemalloc_stops_in_its_call)
 	FINISH(puppet, 0);
 }
 
+static void record_script(const char *path, const char *option, int leaked_bytes)
+{
+	FINISH(MEMSPY("run", "--batch", "-o", path, option, "sh", "-c",
+		      text_of("echo leak 1 %d | '%s'; true", leaked_bytes, puppet_path())),
+	       0);
+}
+
+TEST(growth_covers_the_children_of_a_script)
+{
+	// What an earlier run has left under the same name does not count.
+	record_script("old.memspy", "--follow", 90000000);
+	record_script("old.memspy", "--follow", 1000);
+	record_script("new.memspy", "--follow", 3000000);
+	assert_contains(FINISH(MEMSPY("diff", "--max-growth=1M", "old.memspy", "new.memspy"), 23)->out->str,
+			"leak_blocks");
+	FINISH(MEMSPY("diff", "--max-growth=4M", "old.memspy", "new.memspy"), 0);
+	FINISH(SHELL("cp new.memspy alone.memspy"), 0);
+	assert_refusal(MEMSPY("diff", "--max-growth=4M", "old.memspy", "alone.memspy"), 125, "not all beside");
+	record_script("new.memspy", "--batch", 1000);
+	assert_refusal(MEMSPY("diff", "--max-growth=4M", "old.memspy", "new.memspy"), 125, "--follow");
+}
+
+static const char *growth_with(const char *option, const char *command, const char *budget, int status)
+{
+	struct process *spy = RUN_PUPPET(option, puppet_path());
+	puppet_do(spy, "%s", command);
+	FINISH(spy, 0);
+	return FINISH(MEMSPY("diff", budget, "old", RECORDING), status)->err->str;
+}
+
+TEST(growth_that_was_not_measured_does_not_pass)
+{
+	FINISH(MEMSPY("run", "-o", "old", puppet_path()), 0);
+	assert_contains(growth_with("--sample=512k", "leak 1 2000", "--max-growth=1k", 125), "too rough");
+	growth_with("--sample=512k", "leak 1 2000", "--max-growth=100M", 0);
+	growth_with("--sample=512k", "leak 1 200000000", "--max-growth=1M", 23);
+	assert_contains(growth_with("--pool=alloc=leak_others(count,size)", "leak 1 8", "--max-growth=1M", 125),
+			"only one of the recordings");
+	struct process *spy = RUN_PUPPET("--duration=1s", puppet_path());
+	await(strtol(process_status_field((pid_t)puppet_ask(spy, "pid"), "TracerPid"), NULL, 10) == 0);
+	process_finish(spy);
+	assert_contains(FINISH(MEMSPY("diff", "--max-growth=1M", "old", RECORDING), 125)->err->str,
+			"no verdict");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -180,6 +225,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_scan_that_may_miss_leaks_gives_no_verdict),
 		CASES_FOR_BOTH_PROBES(a_purge_by_jemalloc_stops_in_its_call),
 
+		CASE(growth_covers_the_children_of_a_script),
+		CASE(growth_that_was_not_measured_does_not_pass),
 	};
 	return RUN_CASES(cases);
 }
