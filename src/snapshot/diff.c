@@ -82,8 +82,9 @@ void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 		const json_t *more = json_object_get(facts_get(child->facts, "heaps"), heap);
 		json_object_foreach (totals, key, value)
 			if (is_amount(key, value))
-				json_integer_set(value, (json_int_t)(facts_number(totals, key) +
-								     facts_number(more, key)));
+				json_integer_set(value, (json_int_t)MIN(facts_number(totals, key) +
+										facts_number(more, key),
+									INT64_MAX));
 	}
 	json_object_update_missing(facts_get(snap->facts, "build_ids"), facts_get(child->facts, "build_ids"));
 	json_object_set_new(snap->facts, "children", json_count(facts_number(snap->facts, "children") + 1));
