@@ -87,8 +87,8 @@ TEST(zsh_completes_a_process_at_its_prompt)
 {
 	const char *pid = text_of("%d", puppet_start(puppet_path())->pid);
 	FINISH(SHELL("\"$MEMSPY\" completion zsh >_memspy"), 0);
-	file_write(".zshrc",
-		   "fpath=($PWD $fpath); autoload compinit; compinit -u -D; LISTMAX=100000; echo ready\n");
+	file_write(".zshrc", "fpath=($PWD $fpath); autoload compinit; compinit -u -D; LISTMAX=100000\n"
+			     "zle-line-init() { echo ready }; zle -N zle-line-init\n");
 	struct process *shell = SHELL("ZDOTDIR=$PWD TERM=dumb exec script -qc 'zsh -i' /dev/null");
 	process_expect(shell, "ready");
 	process_send(shell, "memspy attach \t\025exit");
