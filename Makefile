@@ -11,7 +11,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wst
 	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
 BASE_FLAGS = -std=gnu11 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated
 LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(filter -I%,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES))))
-LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -liberty -lm -pthread
+LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -ldeflate -liberty -lm -pthread
 
 # The recorder runs inside the target, so neither CFLAGS nor a distribution's defaults may reach it.
 RECORDER_FLAGS := -O2 -ffreestanding -fno-builtin -fPIE -mgeneral-regs-only -fno-stack-protector \

@@ -3,7 +3,7 @@
 set -eu
 
 # PACKAGE:COMMAND means that any COMMAND on the PATH will do.
-build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdw-dev libelf-dev libglib2.0-dev libiberty-dev
+build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdeflate-dev libdw-dev libelf-dev libglib2.0-dev libiberty-dev
 	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
 deb="dpkg-dev:dpkg-shlibdeps"
 demo="sqlite3:sqlite3"

@@ -46,7 +46,7 @@ struct debug_info *debug_info_new(struct image *image)
 	struct debug_info *info = g_new0(struct debug_info, 1);
 	info->units = g_array_new(FALSE, FALSE, sizeof(struct span));
 	info->functions = g_hash_table_new_full(NULL, NULL, NULL, (GDestroyNotify)g_array_unref);
-	Dwarf *dwarf = dwfl_module_getdwarf(image_dwfl(image), &info->bias);
+	Dwarf *dwarf = image_dwarf(image, &info->bias);
 	Dwarf_Die die;
 	for (Dwarf_CU *unit = NULL; dwarf && dwarf_get_units(dwarf, unit, &unit, NULL, NULL, &die, NULL) == 0;)
 		if (die.addr)

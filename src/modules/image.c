@@ -1,5 +1,6 @@
 #include "modules/image.h"
 
+#include "modules/unpack.h"
 #include "target/bulk.h"
 
 #include <elfutils/libdwelf.h>
@@ -24,7 +25,13 @@ struct image {
 	void *bare_file;
 	Elf *bare_elf;
 	Dwarf_CFI *bare_cfi;
+	/* Its debug information, if that was compressed. */
+	void *unpacked_file;
+	Elf *unpacked_elf;
+	Dwarf *unpacked_dwarf;
 };
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
 
 static bool has_checksum(int fd, GElf_Word checksum)
 {
@@ -140,6 +147,9 @@ void image_free(struct image *image)
 {
 	if (!image)
 		return;
+	dwarf_end(image->unpacked_dwarf);
+	elf_end(image->unpacked_elf);
+	g_free(image->unpacked_file);
 	dwarf_cfi_end(image->bare_cfi);
 	elf_end(image->bare_elf);
 	if (image->bare_file)
@@ -208,19 +218,38 @@ static bool holds_debug_frame(Elf *elf)
 	return elf_find_section(elf, ".debug_frame") || elf_find_section(elf, ".zdebug_frame");
 }
 
-static bool find_debug_frame(const struct image *image)
+/** NULL if there is none on this machine. It needs no descriptor. */
+static Elf *open_debug_elf(const struct image *image)
 {
-	Elf *elf = dwfl_module_getelf(image->dwfl_module, &(Dwarf_Addr){ 0 });
-	if (holds_debug_frame(elf))
-		return true;
 	GElf_Word checksum = 0;
-	const char *link = dwelf_elf_gnu_debuglink(elf, &checksum);
+	const char *link =
+		dwelf_elf_gnu_debuglink(dwfl_module_getelf(image->dwfl_module, &(Dwarf_Addr){ 0 }), &checksum);
 	g_autofree char *path = NULL;
 	g_auto(descriptor) fd = open_debug_file(image->module, link, checksum, &path);
 	Elf *debug = fd < 0 ? NULL : elf_begin(fd, ELF_C_READ_MMAP, NULL);
-	bool found = debug && holds_debug_frame(debug);
-	elf_end(debug);
-	return found;
+	elf_cntl(debug, ELF_C_FDREAD);
+	return debug;
+}
+
+static bool find_debug_frame(const struct image *image)
+{
+	if (holds_debug_frame(dwfl_module_getelf(image->dwfl_module, &(Dwarf_Addr){ 0 })))
+		return true;
+	g_autoptr(Elf) debug = open_debug_elf(image);
+	return debug && holds_debug_frame(debug);
+}
+
+Dwarf *image_dwarf(struct image *image, Dwarf_Addr *bias)
+{
+	Elf *elf = dwfl_module_getelf(image->dwfl_module, bias);
+	g_autoptr(Elf) debug = elf_find_section(elf, ".debug_info") ? NULL : open_debug_elf(image);
+	size_t size_bytes = 0;
+	if (!image->unpacked_file &&
+	    (image->unpacked_file = elf_unpack_dwarf(debug ? debug : elf, &size_bytes))) {
+		image->unpacked_elf = elf_memory(image->unpacked_file, size_bytes);
+		image->unpacked_dwarf = dwarf_begin_elf(image->unpacked_elf, DWARF_C_READ, NULL);
+	}
+	return image->unpacked_dwarf ? image->unpacked_dwarf : dwfl_module_getdwarf(image->dwfl_module, bias);
 }
 
 Dwarf_CFI *image_debug_frame(struct image *image, Dwarf_Addr *bias)

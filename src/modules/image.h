@@ -20,7 +20,8 @@ void image_free(struct image *image);
 bool image_is_stale(const struct image *image);
 Dwfl_Module *image_dwfl(const struct image *image);
 
-/** Each of these three may give NULL. */
+/** Each of these four may give NULL. */
+Dwarf *image_dwarf(struct image *image, Dwarf_Addr *bias);
 Dwarf_CFI *image_eh_frame(struct image *image, Dwarf_Addr *bias);
 Dwarf_CFI *image_debug_frame(struct image *image, Dwarf_Addr *bias);
 Elf_Scn *elf_find_section(Elf *elf, const char *name);
