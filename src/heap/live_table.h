@@ -9,7 +9,12 @@
 
 #define LIVE_VALUE_MASK ((1ULL << 48) - 1)
 
-enum { LIVE_DIRECTORY_BITS = 10, LIVE_SHARD_BITS = 20 };
+enum {
+	LIVE_DIRECTORY_BITS = 10,
+	LIVE_SHARD_BITS = 20,
+	LIVE_NEAR_BITS = 8,
+	LIVE_HOME_SHIFT = 32 - LIVE_DIRECTORY_BITS
+};
 
 struct live_block {
 	uint64_t size_bytes; /* at most LIVE_VALUE_MASK */
@@ -53,8 +58,10 @@ const struct live_entry *live_table_slice(const struct live_table *table, struct
 static inline uint64_t live_hash(remote_addr address)
 {
 	// One multiplication leaves the middle bits in step for addresses that are a fixed stride apart.
-	uint64_t mixed = (address & LIVE_VALUE_MASK) * 0x9e3779b97f4a7c15;
-	return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
+	uint64_t mixed = ((address & LIVE_VALUE_MASK) >> LIVE_NEAR_BITS) * 0x9e3779b97f4a7c15;
+	// Neighbours are often made and freed together, so they get neighbouring entries, in one cache line.
+	return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93 +
+	       (address % (1 << LIVE_NEAR_BITS) >> 5 << LIVE_HOME_SHIFT);
 }
 
 static inline struct live_shard *live_shard_of(const struct live_table *table, uint64_t hash)
@@ -64,7 +71,7 @@ static inline struct live_shard *live_shard_of(const struct live_table *table, u
 
 static inline uint32_t live_home(const struct live_shard *shard, uint64_t hash)
 {
-	return (uint32_t)(hash >> (32 - LIVE_DIRECTORY_BITS)) & shard->mask;
+	return (uint32_t)(hash >> LIVE_HOME_SHIFT) & shard->mask;
 }
 
 static inline void live_table_prefetch(const struct live_table *table, remote_addr address)

@@ -57,22 +57,29 @@ static bool is_amount(const char *key, const json_t *value)
 	return json_is_integer(value) && !g_str_has_suffix(key, "_ms");
 }
 
-static uint8_t heap_in(struct snapshot *newer, const char *name)
+/** Gives @newer the heaps of @other too, and puts in @kinds what each is there. */
+static void adopt_heaps(struct snapshot *newer, const struct snapshot *other, uint8_t kinds[HEAP_KINDS])
 {
-	size_t kind = 0;
-	while (kind + 1 < HEAP_KINDS && newer->heap_names[kind] && strcmp(newer->heap_names[kind], name) != 0)
-		kind++;
-	newer->heap_names[kind] = newer->heap_names[kind] ? newer->heap_names[kind] : name;
-	return (uint8_t)kind;
+	for (size_t from = 0; from < HEAP_KINDS && other->heap_names[from]; from++) {
+		const char *name = other->heap_names[from];
+		size_t kind = 0;
+		while (kind + 1 < HEAP_KINDS && newer->heap_names[kind] &&
+		       strcmp(newer->heap_names[kind], name) != 0)
+			kind++;
+		newer->heap_names[kind] = newer->heap_names[kind] ? newer->heap_names[kind] : name;
+		kinds[from] = (uint8_t)kind;
+	}
 }
 
 void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 {
 	uint32_t node_shift = adopt_stacks(snap, child);
+	uint8_t kinds[HEAP_KINDS] = { 0 };
+	adopt_heaps(snap, child, kinds);
 	for (guint i = 0; i < child->sites->len; i++) {
 		struct snapshot_site site = *SNAPSHOT_ROW(child, sites, snapshot_site, i);
 		site.node += site.node ? node_shift : 0;
-		site.heap = heap_in(snap, child->heap_names[site.heap]);
+		site.heap = kinds[site.heap];
 		site.histogram = 0;
 		g_array_append_val(snap->sites, site);
 	}
@@ -153,12 +160,13 @@ struct snapshot *snapshot_diff(struct snapshot *older, struct snapshot *newer)
 	bulk_make_room(matches, MAX(older->sites->len, newer->sites->len));
 	for (int is_newer = 0; is_newer < 2; is_newer++) {
 		const struct snapshot *snap = is_newer ? newer : older;
+		uint8_t kinds[HEAP_KINDS] = { 0 };
+		adopt_heaps(newer, snap, kinds);
 		for (guint i = 0; i < snap->sites->len; i++) {
 			const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
 			uint32_t node = site->node + (is_newer || !site->node ? 0 : node_shift);
 			uint32_t *first = &stack_tree_node(&tree.paths, name_tree_path(&tree, node))->site;
-			add_site(match_for(matches, first, heap_in(newer, snap->heap_names[site->heap])), site,
-				 is_newer, node);
+			add_site(match_for(matches, first, kinds[site->heap]), site, is_newer, node);
 		}
 	}
 	name_tree_clear(&tree);
