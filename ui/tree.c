@@ -94,7 +94,8 @@ static void add_callees(const struct grower *grower, const GArray *children, int
 
 void tree_build(struct ui *ui)
 {
-	if (ui->snap->nodes->len - ui->names.node_paths->len > QUICK_NODES) {
+	// The first tree has to fault its memory in.
+	if (ui->snap->nodes->len - (ui->paths->len ? ui->names.node_paths->len : 0) > QUICK_NODES) {
 		screen_draw(screen_rows() - 1, YELLOW "Building the tree...", 0, false);
 		screen_show(false);
 	}
