@@ -1,7 +1,7 @@
 #include "ui/console.h"
 
-#include "report/words.h"
 #include "target/target.h"
+#include "ui/teletype.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +11,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-enum { CHUNK_BYTES = 1 << 16, SHOWN_BYTES = 256 << 10, MAX_LINE_BYTES = 1024, TAB_COLUMNS = 8, ESCAPE = 0x1b };
+enum { CHUNK_BYTES = 1 << 16, SHOWN_BYTES = 256 << 10 };
 
 struct console {
 	int master, slave, real;
@@ -21,6 +21,8 @@ struct console {
 	GThreadPool *reader;
 	GMutex lock;
 	off_t spooled_bytes;
+	struct termios real_modes;
+	bool has_changed_modes;
 	_Atomic unsigned version;
 	_Atomic bool is_handed_over, takes_input, is_closing;
 };
@@ -77,7 +79,8 @@ struct console *console_new(GError **error)
 	console->real = open("/dev/tty", O_RDWR | O_CLOEXEC);
 	console->wake = eventfd(0, EFD_CLOEXEC);
 	g_autofree char *spool_path = NULL;
-	console->spool = g_file_open_tmp("memspy-output-XXXXXX", &spool_path, NULL);
+	console->spool = g_file_open_tmp("memspy-output-XXXXXX", &spool_path, error);
+	g_prefix_error(error, "cannot keep the program's output (--batch needs no file): ");
 	pid_t helper = -1;
 	if (console->spool >= 0 && unlink(spool_path) == 0 && tcgetattr(console->real, &modes) == 0 &&
 	    ioctl(console->real, TIOCGWINSZ, &size) == 0 &&
@@ -92,7 +95,7 @@ struct console *console_new(GError **error)
 	}
 	if (helper == 0)
 		keep_relaying(console, ends[0]);
-	if (helper < 0)
+	if (helper < 0 && console->spool >= 0)
 		fail_with_errno(error, "cannot make a terminal for the program (--batch needs none)");
 	close(ends[0]);
 	if (helper < 0)
@@ -152,17 +155,6 @@ void console_start(struct console *console)
 	g_thread_pool_push(console->reader, console, NULL);
 }
 
-/** How much of @at is a terminal's control sequence. */
-static size_t sequence_length(const char *at)
-{
-	if (at[1] == ']')
-		return 2 + strcspn(at + 2, "\a\033\n") + (at[2 + strcspn(at + 2, "\a\033\n")] == '\a');
-	size_t length = at[1] == '[' ? 2 : 1;
-	while (at[length] >= ' ' && at[length] < (at[1] == '[' ? '@' : '0'))
-		length++;
-	return length + (at[length] > ' ');
-}
-
 void console_lines(struct console *console, GString *text)
 {
 	g_autofree char *bytes = g_malloc(SHOWN_BYTES + 1);
@@ -172,26 +164,8 @@ void console_lines(struct console *console, GString *text)
 		if (!bytes[i])
 			bytes[i] = '\a';
 	bytes[got] = '\0';
-	g_autoptr(GString) line = g_string_new(NULL);
-	for (const char *at = start && strchr(bytes, '\n') ? strchr(bytes, '\n') + 1 : bytes;; at++) {
-		if (!*at || *at == '\n' || line->len >= MAX_LINE_BYTES) {
-			append_escaped(text, line->str);
-			g_string_append_c(text, '\n');
-			g_string_truncate(line, 0);
-		}
-		if (!*at)
-			return;
-		if (*at == ESCAPE)
-			at += sequence_length(at) - 1;
-		else if (*at == '\r' && at[strspn(at, "\r")] != '\n' && at[1])
-			g_string_truncate(line, 0);
-		else if (*at == '\b')
-			g_string_truncate(line, line->len - (line->len > 0));
-		else if (*at == '\t')
-			g_string_append_printf(line, "%*s", (int)(TAB_COLUMNS - line->len % TAB_COLUMNS), "");
-		else if (!strchr("\r\n\a", *at))
-			g_string_append_c(line, *at);
-	}
+	const char *first_break = start ? strchr(bytes, '\n') : NULL;
+	teletype_lines(first_break ? first_break + 1 : bytes, text);
 }
 
 unsigned console_version(const struct console *console)
@@ -213,7 +187,6 @@ void console_resize(const struct console *console, int rows, int columns)
 
 void console_hand_over(struct console *console, bool with_input)
 {
-	struct termios modes;
 	if (!console)
 		return;
 	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
@@ -222,9 +195,15 @@ void console_hand_over(struct console *console, bool with_input)
 	// Only what is waiting: a program that goes on writing must not keep us here.
 	for (int reads = 0; reads < CHUNK_BYTES / ARCH_PAGE_BYTES && take_output(console) > 0; reads++)
 		continue;
-	if (with_input && tcgetattr(console->master, &modes) == 0) {
-		modes.c_lflag &= ~(tcflag_t)ECHO;
-		tcsetattr(console->master, TCSANOW, &modes);
+	// The program's own terminal edits and echoes what is typed, or does not, as the program has set it.
+	if (with_input && tcgetattr(console->real, &console->real_modes) == 0) {
+		struct termios modes = console->real_modes;
+		modes.c_lflag &= ~(tcflag_t)(ECHO | ICANON | IEXTEN);
+		modes.c_cc[VMIN] = 1;
+		modes.c_cc[VTIME] = 0;
+		console->has_changed_modes = tcsetattr(console->real, TCSANOW, &modes) == 0;
+	} else if (console->has_changed_modes) {
+		tcsetattr(console->real, TCSANOW, &console->real_modes);
 	}
 	console->takes_input = with_input;
 	eventfd_write(console->wake, 1);

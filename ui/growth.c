@@ -68,6 +68,21 @@ static double bytes_a_minute(const struct ui *ui, uint32_t index, uint64_t now_m
 	return CLAMP(rates[0] > 0 ? MIN(rates[0], MAX(rates[1], 0)) : rates[0], -0x1p62, 0x1p62);
 }
 
+/** A buffer that fills and empties has not grown: @rate must be borne out beyond twice its deepest recent fall.
+ */
+static double beyond_falls(const struct ui *ui, uint32_t index, uint64_t now_ms, double rate, guint *cursors)
+{
+	double now = (double)SNAPSHOT_ROW(ui->snap, sites, snapshot_site, index)->counters[SITE_LIVE_BYTES],
+	       most = 0, fall = 0;
+	for (guint i = (ui->history->len - 1) / 2; i <= ui->history->len; i++) {
+		double then = i < ui->history->len ? bytes_at(MOMENT(ui, i), index, &cursors[i]) : now;
+		most = MAX(most, then);
+		fall = MAX(fall, most - then);
+	}
+	double gain = now - bytes_at(MOMENT(ui, 0), index, &cursors[0]) - 2 * fall;
+	return CLAMP(gain * 60000 / (double)MAX(now_ms - MOMENT(ui, 0)->ms, 1), 0, rate);
+}
+
 struct grower {
 	double rate;
 	uint64_t live_bytes;
@@ -82,7 +97,7 @@ static bool outranks(const struct grower *a, const struct grower *b)
 static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
-	guint cursors[2] = { 0 };
+	guint cursors[2] = { 0 }, fall_cursors[2 * HISTORY_COLUMNS] = { 0 };
 	g_auto(site_filter) filter =
 		site_filter_new(ui->snap, &(struct report_options){ .filter = ui_filter(ui) });
 	for (guint i = 0; i < ui->snap->sites->len; i++) {
@@ -91,6 +106,9 @@ static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 			continue;
 		struct grower next = { bytes_a_minute(ui, i, now_ms, cursors), site->counters[SITE_LIVE_BYTES],
 				       i };
+		if (next.rate > 0 && (top->len < MAX_LISTED_ROWS ||
+				      outranks(&next, &g_array_index(top, struct grower, top->len - 1))))
+			next.rate = beyond_falls(ui, i, now_ms, next.rate, fall_cursors);
 		guint at = top->len;
 		while (at > 0 && outranks(&next, &g_array_index(top, struct grower, at - 1)))
 			at--;

@@ -15,6 +15,9 @@ static void add_table(struct ui *ui, GString *text)
 void maps_build(struct ui *ui)
 {
 	g_autoptr(GString) text = g_string_new(NULL);
+	g_autofree char *filter = escaped(ui->filter->str);
+	if (*filter)
+		page_add(ui->page.head, DIM "Lines matching " PLAIN YELLOW "%s", filter);
 	for (size_t kind = HEAP_FIRST_POOL; kind < HEAP_KINDS && ui->snap->heap_names[kind]; kind++) {
 		report_pool_line(text, ui->snap, kind);
 		add_table(ui, text);

@@ -53,11 +53,13 @@ static void add_trend(struct ui *ui, const char *label, const char *now, const c
 			field != SAMPLE_RSS_BYTES && facts_number(facts, "capture.sample_bytes") ? "~" : " ",
 			facts_get(facts, now) ? word_bytes(facts_number(facts, now)).text : "unknown",
 			word_bytes(facts_number(facts, peak)).text);
-	g_string_append_printf(line, DIM "%-12s %s",
-			       field != SAMPLE_RSS_BYTES && json_is_true(facts_get(facts, "capture.attached"))
-				       ? "since attach"
-				       : "",
-			       colour);
+	uint64_t own_bytes = facts_number(facts, "rss.memspy_bytes");
+	g_autofree char *remark =
+		field != SAMPLE_RSS_BYTES
+			? g_strdup(json_is_true(facts_get(facts, "capture.attached")) ? "since attach" : "")
+		: own_bytes ? g_strdup_printf("+%s memspy", word_short_bytes(own_bytes).text)
+			    : g_strdup("");
+	g_string_append_printf(line, DIM "%-12s %s", remark, colour);
 	append_timeline(line, ui->snap, field, false, screen_columns() - LABEL_COLUMNS - 1);
 	page_add_text(ui->page.head, "", line);
 }
@@ -66,12 +68,16 @@ static void add_ledger(struct ui *ui)
 {
 	static const char *const colours[LEDGER_ROWS] = { GREEN, YELLOW, BLUE, DIM, DIM, DIM, DIM, DIM, RED };
 	const json_t *rss = facts_get(ui->snap->facts, "rss"), *parts = facts_get(rss, "parts");
-	uint64_t total = facts_number(rss, "total_bytes"), small_bytes = 0;
+	// The rows add up to the RSS above them, beside which memspy's own share stands.
+	uint64_t total = facts_number(rss, "total_bytes") - facts_number(parts, ledger_row_names[ROW_OWN]),
+		 small_bytes = 0;
 	g_autoptr(GString) line = g_string_new(NULL);
 	if (!parts)
 		page_add(ui->page.head, DIM "  Reading the process's pages...");
 	for (size_t row = 0; parts && row < LEDGER_ROWS; row++) {
 		uint64_t size_bytes = facts_number(parts, ledger_row_names[row]);
+		if (row == ROW_OWN)
+			continue;
 		if (row >= ROW_METADATA && screen_rows() < ROOMY_ROWS && size_bytes < total / 50) {
 			small_bytes += size_bytes;
 			continue;

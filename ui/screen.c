@@ -61,15 +61,13 @@ static void on_fatal_signal(int signal)
 
 static void guard_terminal(void)
 {
-	static const int fatal[] = { SIGSEGV, SIGBUS, SIGABRT, SIGILL,  SIGFPE,
-				     SIGTRAP, SIGHUP, SIGINT,  SIGQUIT, SIGTERM };
-	for (size_t i = 0; i < G_N_ELEMENTS(fatal); i++) {
+	static const char harmless[] = { SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGTSTP, SIGTTIN, SIGTTOU, 0 };
+	const struct sigaction action = { .sa_handler = on_fatal_signal, .sa_flags = (int)SA_RESETHAND };
+	for (int signal = 1; signal < NSIG; signal++) {
 		struct sigaction before;
-		if (sigaction(fatal[i], NULL, &before) == 0 && before.sa_handler == SIG_DFL)
-			sigaction(fatal[i],
-				  &(struct sigaction){ .sa_handler = on_fatal_signal,
-						       .sa_flags = (int)SA_RESETHAND },
-				  NULL);
+		if (!strchr(harmless, signal) && sigaction(signal, NULL, &before) == 0 &&
+		    before.sa_handler == SIG_DFL)
+			sigaction(signal, &action, NULL);
 	}
 	sigaction(SIGWINCH, &(struct sigaction){ .sa_handler = on_resize, .sa_flags = SA_RESTART }, NULL);
 }

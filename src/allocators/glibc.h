@@ -21,8 +21,9 @@ bool glibc_read(struct remote_range data, struct reading *reading);
 /** The arena of the thread heap at @heap, counting in the order of creation; or ARENA_UNKNOWN. */
 int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range data, remote_addr heap);
 
-/** Whether the thread with this control block, which has ended, was joined or detached. */
-bool glibc_thread_is_reaped(const struct peeker *peeker, remote_addr control_block);
+/** Where an ended thread's control block has its result and argument, if it was joined or detached; else empty.
+ */
+struct remote_range glibc_reaped_result(const struct peeker *peeker, remote_addr control_block);
 
 static inline uint64_t glibc_block_bytes(uint64_t size_bytes)
 {

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-enum { WORD = sizeof(uint64_t), MAX_CACHED_BYTES = 8 << 20 };
+enum { WORD = sizeof(uint64_t), MAX_CACHED_BYTES = 8 << 20, MAX_PADDING_PAGES = 512 };
 
 static bool are_plausible(const struct glibc_totals *totals, const struct maps *list)
 {
@@ -104,20 +104,24 @@ static bool try_offset(const struct residency *residency, struct mapped_block *b
 }
 
 /** An aligned block has a second header, just before itself, and realloc() keeps only that one right. */
-static void find_aligned_chunk(const struct residency *residency, struct mapped_block *block)
+static void find_aligned_chunk(struct tally *tally, struct mapped_block *block)
 {
 	uint64_t words[ARCH_PAGE_BYTES / WORD];
-	residency_read(residency, block->range.start, words, sizeof words);
-	for (uint64_t offset = CHUNK_MIN_BYTES; offset < ARCH_PAGE_BYTES; offset += CHUNK_HEADER_BYTES)
-		if (words[offset / WORD] == offset && try_offset(residency, block, offset))
+	residency_read(tally->residency, block->range.start, words, sizeof words);
+	// The padding before it is all zeros, and is resident only if it is locked or in a huge page.
+	size_t at = CHUNK_HEADER_BYTES / WORD;
+	while (at < G_N_ELEMENTS(words) && !words[at])
+		at++;
+	if (at < G_N_ELEMENTS(words)) {
+		try_offset(tally->residency, block, at * WORD);
+		return;
+	}
+	const struct peeker peeker = peeker_of_residency(tally->residency);
+	unsigned pages = 0;
+	for_each_page (step, tally, ((struct remote_range){ block->range.start + ARCH_PAGE_BYTES, UINT64_MAX }))
+		if (try_offset(tally->residency, block, step.end - CHUNK_HEADER_BYTES - block->range.start) ||
+		    ++pages == MAX_PADDING_PAGES || peek_word(&peeker, step.start))
 			return;
-	// Nothing touches the pages in between.
-	remote_addr second = block->range.start + ARCH_PAGE_BYTES;
-	const struct page_run *next = residency_run_from(residency, second);
-	if (next < residency_end(residency))
-		try_offset(residency, block,
-			   MAX(second, next->range.start) + ARCH_PAGE_BYTES - CHUNK_HEADER_BYTES -
-				   block->range.start);
 }
 
 static remote_addr test_for_block(struct reading *reading, const struct mapping *row, remote_addr page,
@@ -130,7 +134,7 @@ static remote_addr test_for_block(struct reading *reading, const struct mapping 
 				      page == row->range.start };
 	if (block.range.end == page)
 		return 0;
-	find_aligned_chunk(reading->tally.residency, &block);
+	find_aligned_chunk(&reading->tally, &block);
 	while (row + 1 < list->rows + list->count && row->range.end < block.range.end &&
 	       row[1].range.start == row->range.end && !row[1].inode)
 		row++;
@@ -190,11 +194,12 @@ void glibc_read_mapped_blocks(struct reading *reading, const struct glibc_totals
 		}
 	}
 	if (totals ? left_bytes > 0 : arena != NULL)
-		g_ptr_array_add(
-			reading->notes,
-			g_strdup("glibc's blocks that have a mapping of their own do not add up to its own "
-				 "count: they "
-				 "were changing, or are in swap. Some may count as other anonymous memory."));
+		g_ptr_array_add(reading->notes,
+				g_strdup(totals ? "Not all of glibc's blocks that have a mapping of their own "
+						  "were found, as when they change or are in swap. The rest "
+						  "count as other anonymous memory."
+						: "glibc's count of its blocks that have a mapping of their "
+						  "own was not found, so they are told by their shape alone."));
 }
 
 /* Pieces of the main arena */

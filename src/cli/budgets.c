@@ -3,7 +3,7 @@
 
 #include "report/words.h"
 
-enum { BLAMED_SITES = 5, LISTED_PROCESSES = 10, HEAP_SIGN_BYTES = 256 << 10 };
+enum { BLAMED_SITES = 5, LISTED_PROCESSES = 10 };
 
 static const struct budget_row {
 	const char *name;
@@ -14,15 +14,6 @@ static const struct budget_row {
 	[BUDGET_PEAK] = { "peak heap", "heaps.malloc.peak_bytes", SITE_BYTES_AT_PEAK },
 	[BUDGET_RSS] = { "peak RSS", "rss.peak_bytes", SITE_BYTES_AT_PEAK },
 };
-
-static bool seems_to_have_a_heap(const json_t *facts)
-{
-	const json_t *mappings = facts_get(facts, "mappings");
-	for (size_t i = 0; i < json_array_size(mappings); i++)
-		if (g_strcmp0(facts_text(json_array_get(mappings, i), "name"), "[heap]") == 0)
-			return true;
-	return !mappings || facts_number(facts, "rss.parts.unexplained") >= HEAP_SIGN_BYTES;
-}
 
 /** A pool's peak is held against the budget as malloc's is. */
 static uint64_t measure(const struct session *session, enum budget budget, size_t *kind)
@@ -50,7 +41,7 @@ static const char *doubt_about(const struct session *session, enum budget budget
 		return "memspy let it go before it ended";
 	if (budget == BUDGET_RSS)
 		return facts_get(facts, rows[budget].figure) && session->saw_its_end ? NULL : "it ended unseen";
-	if (session->lacks_allocator && session->unmeasured_programs == 1 && !seems_to_have_a_heap(facts))
+	if (report_lacks_a_heap(facts))
 		return NULL;
 	if (report_doubt(facts))
 		return report_doubt(facts);

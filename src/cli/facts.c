@@ -103,6 +103,8 @@ static json_t *process_facts(const struct session *session)
 				 "forked_from",
 				 session->forked_from ? json_integer(session->forked_from) : json_null(),
 				 "execs", session->execs));
+	if (target_is_job_stopped(session->target))
+		json_object_set_new(facts, "stopped", json_true());
 	return facts;
 }
 
@@ -152,8 +154,9 @@ static json_t *capture_facts(const struct session *session)
 			  json_count(own_peak_memory_bytes()), "memory_limit_bytes",
 			  json_count(workshop->memory_limit_bytes), "segments",
 			  heap_segment_count(session->heap), "reclaims", workshop->reclaims));
-	json_object_update_new(facts, json_pack("{ss si}", "id", workshop->id, "followed_children",
-						session->followed_children));
+	json_object_update_new(facts, json_pack("{ss si si}", "id", workshop->id, "followed_children",
+						session->followed_children, "stillborn_children",
+						workshop->stillborn_children));
 	if (session->failure)
 		json_object_set_new(facts, "failure", json_text(session->failure->message));
 	return facts;

@@ -11,6 +11,23 @@
 
 enum { SURE_DEVIATIONS = 3 };
 
+static bool was_let_go(const json_t *facts)
+{
+	return g_strcmp0(facts_text(facts, "reason"), "detach") == 0 &&
+	       !json_is_true(facts_get(facts, "capture.attached"));
+}
+
+bool growth_check_alone(const struct snapshot *snap, const char *path, GError **error)
+{
+	return json_is_true(facts_get(snap->facts, "capture.attached")) ||
+	       !(facts_number(snap->facts, "capture.untraced_children") +
+		 facts_number(snap->facts, "capture.followed_children")) ||
+	       fail(error, ERROR_FAILED,
+		    "no verdict: %s leaves out the program's children; compare two runs with --follow, or "
+		    "attach",
+		    path);
+}
+
 bool growth_add_children(struct snapshot *snap, const char *path, GError **error)
 {
 	if (facts_number(snap->facts, "capture.untraced_children") &&
@@ -18,6 +35,7 @@ bool growth_add_children(struct snapshot *snap, const char *path, GError **error
 		return fail(error, ERROR_FAILED,
 			    "no verdict: %s leaves out the program's children; record with --follow", path);
 	int64_t missing = (int64_t)facts_number(snap->facts, "capture.followed_children");
+	uint64_t stillborn = facts_number(snap->facts, "capture.stillborn_children");
 	g_autofree char *folder = g_path_get_dirname(path), *first = g_path_get_basename(path);
 	g_autoptr(GDir) listing = missing ? g_dir_open(folder, 0, NULL) : NULL;
 	for (const char *name; listing && (name = g_dir_read_name(listing));) {
@@ -29,16 +47,20 @@ bool growth_add_children(struct snapshot *snap, const char *path, GError **error
 		if (!child || child->cut_short ||
 		    !json_equal(facts_get(child->facts, "capture.id"), facts_get(snap->facts, "capture.id")))
 			continue;
-		if (report_doubt(child->facts))
+		if (report_doubt(child->facts) && !report_lacks_a_heap(child->facts))
 			return fail(error, ERROR_FAILED, "no verdict: in %s, %s", other,
 				    report_doubt(child->facts));
 		missing += (int64_t)facts_number(child->facts, "capture.followed_children") - 1;
+		stillborn = MAX(stillborn, facts_number(child->facts, "capture.stillborn_children"));
+		if (was_let_go(child->facts))
+			json_object_set(snap->facts, "reason", facts_get(child->facts, "reason"));
 		snapshot_absorb(snap, g_steal_pointer(&child));
 	}
-	return missing == 0 || fail(error, ERROR_FAILED,
-				    "no verdict: the recordings of the program's children are not all beside "
-				    "%s, under its name",
-				    path);
+	return missing == (int64_t)stillborn ||
+	       fail(error, ERROR_FAILED,
+		    "no verdict: the recordings of the program's children are not all beside "
+		    "%s, under its name",
+		    path);
 }
 
 static const json_t *totals_of(const json_t *facts, const char *heap)
@@ -75,8 +97,7 @@ static int judge_heap(const struct options *options, const struct snapshot *diff
 		 fabs((double)growth - (double)limit) <
 			 SURE_DEVIATIONS * sqrt(variance_of(old, ranking) + variance_of(new, ranking)))
 		doubt = "the estimates from --sample are too rough to tell";
-	else if (!is_over && g_strcmp0(facts_text(new, "reason"), "detach") == 0 &&
-		 !json_is_true(facts_get(new, "capture.attached")))
+	else if (!is_over && was_let_go(new))
 		doubt = "memspy let the new one go before it ended";
 	if (doubt)
 		say("no verdict on the growth in %s: %s", heap, doubt);

@@ -162,8 +162,9 @@ int diff_command(const struct options *options, GError **error)
 	if (old_path != new_path)
 		warn_if_unfinished(old_path, older);
 	warn_if_unfinished(new_path, newer);
-	if (has_budget && old_path != new_path &&
-	    !(growth_add_children(older, old_path, error) && growth_add_children(newer, new_path, error)))
+	if (has_budget && !(old_path == new_path ? growth_check_alone(newer, new_path, error)
+						 : growth_add_children(older, old_path, error) &&
+							   growth_add_children(newer, new_path, error)))
 		return EXIT_MEMSPY_FAILED;
 	g_autoptr(snapshot) diff = snapshot_diff(g_steal_pointer(&older), g_steal_pointer(&newer));
 	if (!print_snapshot(options, diff, error))

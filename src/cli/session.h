@@ -22,6 +22,7 @@ struct workshop {
 	unsigned long turnover; /* rises whenever probes, and so their doorbell, come or go */
 	uint64_t memory_limit_bytes;
 	unsigned reclaims;
+	unsigned stillborn_children; /* followed, but gone before there was anything to record */
 	/* What the closing summary has to say of budgets and of --stop-when. */
 	GString *verdicts;
 	unsigned judged, over_budget, unjudged;

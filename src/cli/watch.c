@@ -158,8 +158,11 @@ static void obey_dashboard(struct watch *watch)
 		first->inspection.focus = focus;
 		first->inspection.next_ms = first->screen.next_ms = 0;
 	}
-	if ((orders & (ORDER_TERMINATE | ORDER_KILL)) && program_is_running(watch))
+	if ((orders & (ORDER_TERMINATE | ORDER_KILL)) && program_is_running(watch)) {
 		signal_job(watch, orders & ORDER_KILL ? SIGKILL : SIGTERM);
+		if (target_is_job_stopped(first->target))
+			signal_job(watch, SIGCONT);
+	}
 	watch->closes_dashboard |= (orders & (ORDER_TERMINATE | ORDER_KILL)) != 0;
 	watch->abandons_program |= (orders & ORDER_LEAVE) != 0;
 	watch->leaving |= watch->abandons_program;
@@ -243,6 +246,8 @@ static size_t step_sessions(struct watch *watch)
 			g_ptr_array_add(watch->followed,
 					followed_child_new(target_pid(session->target), session->path,
 							   session->record.file, session->failure));
+			watch->workshop.stillborn_children += !session->record.file && !session->failure &&
+							      target_state(session->target) == TARGET_ENDED;
 			session_free(session);
 		}
 	}
@@ -464,7 +469,8 @@ int watch_command(const struct options *options, GError **error)
 			close_dashboard(&watch);
 		status = closing_report(watch.first, watch.followed);
 		if (watch.abandons_program && program_is_running(&watch))
-			say("%s (%d) goes on running", session_name(watch.first), watch.launched);
+			say("%s (%d) goes on running; it can write to this terminal, but gets no input",
+			    session_name(watch.first), watch.launched);
 		else if (!watch.workshop.stopped_pid)
 			wait_for_program(&watch);
 		if (status != EXIT_MEMSPY_FAILED && watch.launched_status > 0)

@@ -133,14 +133,10 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 		if (!used.owner && !stack->control_block)
 			continue;
 		range_set_remove(roots, (struct remote_range){ stack->range.start, used.range.end });
-		// Nobody can ask for the result of a reaped thread. glibc keeps what its first two words point
-		// to.
 		if (used.owner)
 			range_set_put(roots, used);
-		else if (glibc_thread_is_reaped(&peeker, stack->control_block))
-			range_set_remove(roots,
-					 (struct remote_range){ stack->control_block + 2 * sizeof(remote_addr),
-								stack->range.end });
+		else
+			range_set_remove(roots, glibc_reaped_result(&peeker, stack->control_block));
 	}
 }
 

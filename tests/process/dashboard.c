@@ -226,6 +226,68 @@ TEST(view_steps_through_a_recording)
 	press("q", "restored, status 0");
 }
 
+TEST(a_buffer_that_fills_and_empties_does_not_outrank_a_leak)
+{
+	// A recording has the history that the view needs, whatever the machine's pace.
+	struct process *spy = RUN_PUPPET("--interval=250ms", puppet_path());
+	for (int step = 0; step < 6; step++) {
+		puppet_do(spy, step % 2 ? "leak-others 1 1000000" : "release %d", step > 0);
+		if (step % 2 == 0)
+			puppet_do(spy, "leak 1 1000");
+		// The second has surely been begun since.
+		int count = count_snapshots() + 2;
+		await(count_snapshots() >= count);
+	}
+	FINISH(spy, 0);
+	open_terminal("\"$MEMSPY\" view " RECORDING);
+	await_screen("TOP SITES");
+	press("3", "GROWTH/MIN");
+	await_match("(?s)leak_blocks.*leak_others");
+}
+
+TEST(a_stopped_program_is_shown_so_and_can_be_ended)
+{
+	open_terminal("\"$MEMSPY\" run -o " RECORDING " sh -c 'kill -STOP $$'");
+	await_screen("STOPPED");
+	press("q e", "restored, status 143");
+}
+
+TEST(the_output_follows_edits_within_a_line)
+{
+	file_write("program",
+		   "printf '12345\\b\\b\\033[1@X\\nb\\346\\274\\242\\bc\\n100%%\\rdone\\033[K\\n'\n");
+	open_terminal("\"$MEMSPY\" run -o " RECORDING " sh program");
+	await_screen("EXITED 0");
+	press("7", "123X45");
+	await_match("^bc\ndone$");
+	press("6 / z z Enter", "Lines matching zz");
+}
+
+TEST(a_password_stays_hidden_once_the_dashboard_has_closed)
+{
+	file_write("program", "read line <go; stty -echo; echo asking; read word; echo \"length ${#word}\"\n");
+	FINISH(START("mkfifo", "go"), 0);
+	open_terminal("\"$MEMSPY\" run --duration 1s -o " RECORDING " sh program");
+	await_screen("Detached");
+	FINISH(SHELL("echo >go"), 0);
+	await_screen("asking");
+	press("hunter2 Enter", "length 7");
+	assert_lacks(await_screen("restored, status 0"), "hunter2");
+}
+
+TEST(any_fatal_signal_restores_the_terminal)
+{
+	struct process *puppet = attach_to_puppet(puppet_path(), "");
+	kill((pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10), SIGALRM);
+	await_screen("restored, status 142");
+}
+
+TEST(a_folder_that_cannot_keep_the_output_is_named)
+{
+	open_terminal("TMPDIR=/nowhere \"$MEMSPY\" run true");
+	assert_contains(await_screen("status 125"), "program's output");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -246,6 +308,12 @@ int main(void)
 		CASE(the_dashboard_lives_through_reclaims),
 		CASE(view_steps_through_a_recording),
 		CASE(the_header_counts_lost_events),
+		CASE(a_buffer_that_fills_and_empties_does_not_outrank_a_leak),
+		CASE(a_stopped_program_is_shown_so_and_can_be_ended),
+		CASE(the_output_follows_edits_within_a_line),
+		CASE(a_password_stays_hidden_once_the_dashboard_has_closed),
+		CASE(any_fatal_signal_restores_the_terminal),
+		CASE(a_folder_that_cannot_keep_the_output_is_named),
 	};
 	return RUN_CASES(cases);
 }

@@ -210,6 +210,31 @@ TEST(growth_that_was_not_measured_does_not_pass)
 			"no verdict");
 }
 
+TEST(growth_passes_with_killed_children_and_not_with_unjudged_ones)
+{
+	const char *script = "for i in 1 2 3 4 5 6; do sleep 100 & kill $!; done; wait";
+	FINISH(MEMSPY("run", "--follow", "-o", "old", "sh", "-c", script), 0);
+	FINISH(MEMSPY("run", "--follow", "-o", "new", "sh", "-c", script), 0);
+	FINISH(MEMSPY("diff", "--max-growth=10M", "old", "new"), 0);
+
+	struct process *spy = RUN_PUPPET(puppet_path());
+	memspy_snapshot(spy, 1);
+	puppet_do(spy, "system true");
+	FINISH(spy, 0);
+	assert_refusal(MEMSPY("diff", "--max-growth=10M", RECORDING), 125, "children");
+
+	spy = RUN_PUPPET("--follow", puppet_path());
+	pid_t daemon = (pid_t)puppet_ask(spy, "daemonize");
+	kill_afterwards(daemon);
+	puppet_do(spy, "leak 1 8");
+	await(strstr(FINISH(SHELL("\"$MEMSPY\" report --list " RECORDING " || true"), 0)->out->str, "exit"));
+	kill(spy->pid, SIGTERM);
+	await(strtol(process_status_field(daemon, "TracerPid"), NULL, 10) == 0);
+	process_finish(spy);
+	assert_contains(FINISH(MEMSPY("diff", "--max-growth=10M", "old", RECORDING), 125)->err->str,
+			"go before it ended");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -227,6 +252,7 @@ int main(void)
 
 		CASE(growth_covers_the_children_of_a_script),
 		CASE(growth_that_was_not_measured_does_not_pass),
+		CASE(growth_passes_with_killed_children_and_not_with_unjudged_ones),
 	};
 	return RUN_CASES(cases);
 }

@@ -75,7 +75,7 @@ void assert_refusal_at(struct process *process, int status, const char *cause, c
 	}
 }
 
-static int count_snapshots(void)
+int count_snapshots(void)
 {
 	struct process *list = MEMSPY("report", "--list", RECORDING);
 	return process_finish(list) == 0 ? (int)count_lines(list->out->str) - 1 : 0;

@@ -125,6 +125,7 @@ void require_plain_build(void);
 /** Fails unless @process ends with @status and one line from memspy that has @cause. */
 #define assert_refusal(process, status, cause) assert_refusal_at(process, status, cause, __FILE__, __LINE__)
 void assert_refusal_at(struct process *process, int status, const char *cause, const char *file, int line);
+int count_snapshots(void);
 /** Has memspy append a snapshot, and waits until there are @count. */
 void memspy_snapshot(const struct process *spy, int count);
 
