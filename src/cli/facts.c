@@ -154,9 +154,10 @@ static json_t *capture_facts(const struct session *session)
 			  json_count(own_peak_memory_bytes()), "memory_limit_bytes",
 			  json_count(workshop->memory_limit_bytes), "segments",
 			  heap_segment_count(session->heap), "reclaims", workshop->reclaims));
-	json_object_update_new(facts, json_pack("{ss si si}", "id", workshop->id, "followed_children",
-						session->followed_children, "stillborn_children",
-						workshop->stillborn_children));
+	json_object_update_new(facts,
+			       json_pack("{ss sb si si}", "id", workshop->id, "unborn", session->was_unborn,
+					 "followed_children", session->followed_children, "stillborn_children",
+					 workshop->stillborn_children));
 	if (session->failure)
 		json_object_set_new(facts, "failure", json_text(session->failure->message));
 	return facts;

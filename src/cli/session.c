@@ -267,7 +267,10 @@ static void retire_probes(struct session *session)
 		bool is_unborn = session->attached ? state == TARGET_EXECUTED && !session->was_probed
 						   : state != TARGET_ENDED && probes_are_early(session->probes);
 		session->lacks_allocator &= !(is_unborn && session->measured);
-		session->was_unborn = is_unborn || (state == TARGET_ENDED && !session->was_probed);
+		session->was_unborn =
+			is_unborn ||
+			(state == TARGET_ENDED &&
+			 (!session->was_probed || (!session->attached && probes_are_early(session->probes))));
 		session->unmeasured_programs +=
 			!has_allocator(session) && session->has_run && !session->failure && !is_unborn;
 		session->hooks_were_late |= lookout_was_late(session->lookout);

@@ -128,6 +128,24 @@ static remote_addr find_control_block(const struct residency *residency, struct 
 	return 0;
 }
 
+static void add_stack(struct census *self, struct thread_stack stack)
+{
+	tally_claim(&self->reading.tally, stack.range, ROW_STACKS);
+	g_array_append_val(self->stacks, stack);
+}
+
+static void consider_stack(struct census *self, struct remote_range range, bool is_guarded, bool is_in_use)
+{
+	struct tally_step top =
+		tally_first(&self->reading.tally, (struct remote_range){ range.end - 1, range.end });
+	if (range.start == range.end || !(is_guarded || is_in_use) ||
+	    (top.page && page_unclaimed_bytes(top.page) < ARCH_PAGE_BYTES))
+		return;
+	struct thread_stack stack = { range, find_control_block(self->residency, range) };
+	if (stack.control_block || (is_guarded && is_in_use))
+		add_stack(self, stack);
+}
+
 static void find_stacks(struct census *self)
 {
 	const struct residency *residency = self->residency;
@@ -144,20 +162,20 @@ static void find_stacks(struct census *self)
 		self->has_background_thread |= jemalloc_is_background_thread(name);
 	}
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++) {
-		struct thread_stack stack = { row->range, 0 };
-		bool is_first = strcmp(row->path, "[stack]") == 0;
-		struct tally_step top = tally_first(
-			&self->reading.tally, (struct remote_range){ row->range.end - 1, row->range.end });
-		if (!is_first && (row->inode || !row->writable ||
-				  (top.page && page_unclaimed_bytes(top.page) < ARCH_PAGE_BYTES)))
+		if (strcmp(row->path, "[stack]") == 0) {
+			add_stack(self, (struct thread_stack){ row->range, 0 });
+			continue;
+		}
+		if (row->inode || !row->writable)
 			continue;
 		bool is_guarded =
 			row > list->rows && row[-1].range.end == row->range.start && !row[-1].readable;
-		if (!is_first && (is_guarded || g_hash_table_contains(in_use, row)))
-			stack.control_block = find_control_block(residency, row->range);
-		if (is_first || stack.control_block || (is_guarded && g_hash_table_contains(in_use, row))) {
-			tally_claim(&self->reading.tally, row->range, ROW_STACKS);
-			g_array_append_val(self->stacks, stack);
+		// From glibc 2.42 and Linux 6.13, a guard is no mapping of its own, so stacks run together.
+		for (remote_addr at = row->range.start; at < row->range.end; is_guarded = true) {
+			struct remote_range guard = residency_guard_from(residency, row, at);
+			consider_stack(self, (struct remote_range){ at, guard.start }, is_guarded,
+				       g_hash_table_contains(in_use, row));
+			at = guard.end;
 		}
 	}
 }

@@ -161,6 +161,17 @@ static const struct page_run *swapped_from(const struct residency *residency, re
 	return run < (const struct page_run *)residency->swapped->data + residency->swapped->len ? run : NULL;
 }
 
+struct remote_range residency_guard_from(const struct residency *residency, const struct mapping *row,
+					 remote_addr address)
+{
+	// The kernel lists guard pages as if they were in swap.
+	const struct page_run *run = swapped_from(residency, address);
+	return run && run->range.start < row->range.end &&
+			       !residency->areas[row - residency->maps->rows].figures[AREA_SWAPPED]
+		       ? run->range
+		       : (struct remote_range){ row->range.end, row->range.end };
+}
+
 const struct page_run *residency_touched_from(const struct residency *residency, remote_addr address)
 {
 	const struct page_run *resident = residency_run_from(residency, address),

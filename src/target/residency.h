@@ -51,7 +51,11 @@ static inline const struct page_run *residency_end(const struct residency *resid
 {
 	return (const struct page_run *)residency->runs->data + residency->runs->len;
 }
-/** The same, whether it is resident or in swap; NULL if there is none. */
+/** The next guard pages in @row, or an empty range at its end. None are seen in a mapping that has pages in
+ * swap. */
+struct remote_range residency_guard_from(const struct residency *residency, const struct mapping *row,
+					 remote_addr address);
+/** The first run that ends after @address, whether it is resident or in swap; NULL if there is none. */
 const struct page_run *residency_touched_from(const struct residency *residency, remote_addr address);
 
 /**

@@ -369,6 +369,14 @@ TEST(pinned_pages_are_found_with_no_reader_too)
 	assert_contains(finding_in(REPORT(RECORDING), "pinned-pages"), "pinned by main");
 }
 
+TEST(stacks_are_found_between_guard_pages_in_one_mapping)
+{
+	const char *program = build("fixtures/huddle.c", PUPPET_BUILD);
+	require(text_of("'%s' </dev/null", program), "Linux 6.13");
+	json_t *report = SNAPSHOT(text_of("%d", puppet_ready(START(program))->pid));
+	assert_in_range(number_at(report, "rss.parts.stacks"), 3L * MIB, 4L * MIB);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -394,6 +402,7 @@ int main(void)
 		CASE(a_main_arena_in_pieces_is_read_whole),
 		CASE(resized_aligned_blocks_count_and_data_that_looks_like_chunks_does_not),
 		CASE(pinned_pages_are_found_with_no_reader_too),
+		CASE(stacks_are_found_between_guard_pages_in_one_mapping),
 	};
 	return RUN_CASES(cases);
 }
