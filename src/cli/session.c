@@ -254,6 +254,22 @@ static void drop_probes(struct session *session)
 	session->workshop->turnover++;
 }
 
+/** Nothing is missed of a program that is still being loaded, or that was gone before its probes were placed.
+ */
+static void note_fate(struct session *session)
+{
+	enum target_state state = target_state(session->target);
+	bool is_early = !session->attached && probes_are_early(session->probes);
+	bool is_left = session->attached ? state == TARGET_EXECUTED && !session->was_probed
+					 : state != TARGET_ENDED && is_early;
+	bool ended_in_placing = state == TARGET_ENDED && session->lacks_allocator && has_allocator(session);
+	session->lacks_allocator &= !(is_left && session->measured) && !ended_in_placing;
+	session->was_unborn =
+		is_left || ended_in_placing || (state == TARGET_ENDED && (is_early || !session->was_probed));
+	session->unmeasured_programs +=
+		!has_allocator(session) && session->has_run && !session->failure && !is_left;
+}
+
 static void retire_probes(struct session *session)
 {
 	inspection_cancel(session);
@@ -261,18 +277,7 @@ static void retire_probes(struct session *session)
 		session_drain(session, true);
 		lookout_settle(session->lookout, 0, true);
 		facts_note_probes(session);
-		// Nothing is missed of a program that is still being loaded, or that was gone before the attach
-		// was done.
-		enum target_state state = target_state(session->target);
-		bool is_unborn = session->attached ? state == TARGET_EXECUTED && !session->was_probed
-						   : state != TARGET_ENDED && probes_are_early(session->probes);
-		session->lacks_allocator &= !(is_unborn && session->measured);
-		session->was_unborn =
-			is_unborn ||
-			(state == TARGET_ENDED &&
-			 (!session->was_probed || (!session->attached && probes_are_early(session->probes))));
-		session->unmeasured_programs +=
-			!has_allocator(session) && session->has_run && !session->failure && !is_unborn;
+		note_fate(session);
 		session->hooks_were_late |= lookout_was_late(session->lookout);
 	}
 	drop_probes(session);

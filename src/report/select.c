@@ -71,18 +71,19 @@ bool report_can_rank(const json_t *facts, const struct report_options *options, 
 bool report_lacks_a_heap(const json_t *facts)
 {
 	enum { HEAP_SIGN_BYTES = 256 << 10 };
-	if (!json_is_true(facts_get(facts, "capture.lacks_allocator")) ||
-	    facts_number(facts, "capture.unmeasured_programs") != 1)
+	const json_t *capture = facts_get(facts, "capture");
+	bool lacks_allocator = json_is_true(facts_get(capture, "lacks_allocator"));
+	if (facts_number(capture, "unmeasured_programs") != lacks_allocator ||
+	    facts_number(capture, "lost_events") || facts_get(capture, "failure"))
 		return false;
-	// It has ended while it was being loaded.
-	if (json_is_true(facts_get(facts, "capture.unborn")) &&
-	    !json_is_true(facts_get(facts, "capture.attached")))
+	// It has ended before it could be probed, or while it was being loaded.
+	if (json_is_true(facts_get(capture, "unborn")) && !json_is_true(facts_get(capture, "attached")))
 		return true;
 	const json_t *mappings = facts_get(facts, "mappings");
 	for (size_t i = 0; i < json_array_size(mappings); i++)
 		if (g_strcmp0(facts_text(json_array_get(mappings, i), "name"), "[heap]") == 0)
 			return false;
-	return mappings && facts_number(facts, "rss.parts.unexplained") < HEAP_SIGN_BYTES;
+	return lacks_allocator && mappings && facts_number(facts, "rss.parts.unexplained") < HEAP_SIGN_BYTES;
 }
 
 const char *report_doubt(const json_t *facts)

@@ -21,6 +21,7 @@ struct injection {
 	struct arch_regs saved;
 	bool borrowed;  /* the thread's registers are not its own */
 	bool abandoned; /* control of it has been lost, and the injector's tail will see it home */
+	bool killed;    /* that was why */
 	int open_fd;
 };
 
@@ -186,17 +187,27 @@ static bool run_call(struct injection *injection, const struct arch_syscall *cal
 	return fail(error, ERROR_TARGET_BUSY, "thread %d gets signals without a break", injection->tid);
 }
 
+static bool fail_as_abandoned(const struct injection *injection, GError **error)
+{
+	return fail(error, injection->killed ? ERROR_TARGET_CHANGED : ERROR_FAILED,
+		    "control of thread %d has been lost", injection->tid);
+}
+
 static bool checked_call(struct injection *injection, const char *name, struct arch_syscall call, bool opens,
 			 uint64_t *result, GError **error)
 {
 	long returned = 0;
 	if (injection->abandoned)
-		return fail(error, ERROR_FAILED, "control of thread %d has been lost", injection->tid);
+		return fail_as_abandoned(injection, error);
 	if (!seccomp_policy_check(injection->policy, &call, name, injection->scratch, error))
 		return false;
-	injection->abandoned = !run_call(injection, &call, opens, &returned, error);
-	if (injection->abandoned)
+	GError *failure = NULL;
+	if (!run_call(injection, &call, opens, &returned, &failure)) {
+		injection->abandoned = true;
+		injection->killed = error_is(failure, ERROR_TARGET_CHANGED);
+		g_propagate_error(error, failure);
 		return false;
+	}
 	if (returned < 0 && returned >= -MAX_ERRNO) {
 		errno = (int)-returned;
 		return fail_with_errno(error, "%s() failed in process %d", name, injection->target->pid);
@@ -264,8 +275,7 @@ bool injection_end(struct injection *injection, GError **error)
 	if (failure)
 		g_propagate_error(error, g_steal_pointer(&failure));
 	else if (!ok)
-		g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "control of thread %d has been lost",
-			    injection->tid);
+		fail_as_abandoned(injection, error);
 	seccomp_policy_free(injection->policy);
 	g_free(injection);
 	return ok;
