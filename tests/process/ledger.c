@@ -77,7 +77,7 @@ TEST(glibc_agrees_with_mallinfo_and_with_malloc_trim)
 static void assert_agrees_with_glibc_of(const char *release)
 {
 	const char *root = text_of("%s/glibc-%s", getenv("TEST_TOOLS"), release);
-	require(text_of("[ -d '%s' ]", root), "another Debian release's glibc, which tests/tools.sh fetches");
+	require(text_of("[ -d '%s' ]", root), "another Debian release's glibc, which `make test` fetches");
 	const char *compile =
 		text_of("cc -O2 -s -pthread --sysroot=%1$s -idirafter /usr/include -idirafter "
 			"/usr/include/x86_64-linux-gnu -B%1$s/usr/lib/x86_64-linux-gnu {src} -o {out}",
