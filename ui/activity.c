@@ -15,10 +15,8 @@ static const struct extent_event *event_of(const struct snapshot *snap, uint64_t
 
 static void add_trend(struct ui *ui, const char *label, enum sample_field field, const char *colour)
 {
-	const GArray *timeline = ui->snap->timeline;
 	g_autoptr(GString) line = g_string_new(NULL);
-	uint64_t total =
-		timeline->len ? SNAPSHOT_ROW(ui->snap, timeline, sample, timeline->len - 1)->fields[field] : 0;
+	uint64_t total = snapshot_last_sample(ui->snap, field);
 	g_string_printf(line, "%-16s" BOLD "%10s  " PLAIN "%s", label, word_bytes(total).text, colour);
 	append_timeline(line, ui->snap, field, true, screen_columns() - LABEL_COLUMNS);
 	page_add_text(ui->page.head, "", line);
@@ -28,11 +26,9 @@ static void add_trend(struct ui *ui, const char *label, enum sample_field field,
 static void append_listed(GString *line, const struct ui *ui)
 {
 	const struct snapshot *snap = ui->snap;
-	const GArray *ids = ui->page.ids, *timeline = snap->timeline;
+	const GArray *ids = ui->page.ids;
 	uint64_t width = (uint64_t)MAX(screen_columns() - LABEL_COLUMNS, 1), most = 1,
-		 end_ms = timeline->len
-				  ? SNAPSHOT_ROW(snap, timeline, sample, timeline->len - 1)->fields[SAMPLE_MS]
-				  : 0;
+		 end_ms = snapshot_last_sample(snap, SAMPLE_MS);
 	g_autofree uint64_t *counts = g_new0(uint64_t, width);
 	for (guint i = 0; i < ids->len; i++) {
 		uint64_t column = event_of(snap, g_array_index(ids, uint64_t, i))->ms * width / MAX(end_ms, 1);

@@ -18,10 +18,7 @@ uint64_t append_timeline(GString *out, const struct snapshot *snap, enum sample_
 {
 	const GArray *timeline = snap->timeline;
 	g_autofree uint64_t *values = g_new0(uint64_t, (size_t)MAX(width, 0) + 1);
-	uint64_t end_ms = timeline->len
-				  ? SNAPSHOT_ROW(snap, timeline, sample, timeline->len - 1)->fields[SAMPLE_MS]
-				  : 0,
-		 most = 0, before = 0;
+	uint64_t end_ms = snapshot_last_sample(snap, SAMPLE_MS), most = 0, before = 0;
 	guint next = 0;
 	for (int column = 0; column < width; column++) {
 		values[column] = as_rate ? 0 : before;

@@ -52,7 +52,7 @@ void lookout_refresh(struct lookout *lookout, struct probes *probes, bool hard);
 const GArray *lookout_tenants(const struct lookout *lookout);
 /** Whether some table of hooks may have been in use before it was probed, other than at the attach. */
 bool lookout_was_late(const struct lookout *lookout);
-/** Whether calls of the hook at @function show, as themselves or as the system calls of a default hook. */
+/** Whether calls of the hook at @function are probed. */
 bool lookout_sees_hook(const struct lookout *lookout, const struct probes *probes, remote_addr function);
 
 /** For a waiting thread, once all earlier events have been interpreted. */

@@ -7,7 +7,6 @@
 #include "snapshot/recording.h"
 
 #include <math.h>
-#include <string.h>
 
 enum { SURE_DEVIATIONS = 3 };
 
@@ -63,11 +62,6 @@ bool growth_add_children(struct snapshot *snap, const char *path, GError **error
 		    path);
 }
 
-static const json_t *totals_of(const json_t *facts, const char *heap)
-{
-	return json_object_get(facts_get(facts, "heaps"), heap);
-}
-
 /** A sample stands for about one interval of bytes. Of counts, this says nothing. */
 static double variance_of(const json_t *facts, const struct ranking *ranking)
 {
@@ -75,7 +69,7 @@ static double variance_of(const json_t *facts, const struct ranking *ranking)
 	return interval == 0 ? 0
 	       : ranking->is_count
 		       ? INFINITY
-		       : ((double)facts_number(totals_of(facts, "malloc"), ranking->total) + interval) *
+		       : ((double)facts_number(facts_heap(facts, "malloc"), ranking->total) + interval) *
 				 interval;
 }
 
@@ -85,13 +79,13 @@ static int judge_heap(const struct options *options, const struct snapshot *diff
 	const struct ranking *ranking = options->report.ranking;
 	const char *heap = diff->heap_names[kind];
 	const json_t *old = facts_get(diff->facts, "old"), *new = facts_get(diff->facts, "new");
-	uint64_t before = facts_number(totals_of(old, heap), ranking->total), limit = options->max_growth;
-	int64_t growth = (int64_t)facts_number(totals_of(diff->facts, heap), ranking->total);
+	uint64_t before = facts_number(facts_heap(old, heap), ranking->total), limit = options->max_growth;
+	int64_t growth = (int64_t)facts_number(facts_heap(diff->facts, heap), ranking->total);
 	if (options->max_growth_percent >= 0)
 		limit = MIN(limit, (uint64_t)MIN((double)before * options->max_growth_percent / 100, 0x1p63));
 	bool is_over = growth > 0 && (uint64_t)growth > limit;
 	const char *doubt = NULL;
-	if (!totals_of(old, heap) || !totals_of(new, heap))
+	if (!facts_heap(old, heap) || !facts_heap(new, heap))
 		doubt = "only one of the recordings has that pool";
 	else if (kind == HEAP_MALLOC &&
 		 fabs((double)growth - (double)limit) <
@@ -113,7 +107,7 @@ int growth_judge(const struct options *options, const struct snapshot *diff, GEr
 	const json_t *sides[] = { facts_get(diff->facts, "old"), facts_get(diff->facts, "new") };
 	for (size_t i = 0; i < G_N_ELEMENTS(sides); i++) {
 		const char *doubt = report_doubt(sides[i]);
-		if (doubt || !facts_get(totals_of(sides[i], "malloc"), options->report.ranking->total)) {
+		if (doubt || !facts_get(facts_heap(sides[i], "malloc"), options->report.ranking->total)) {
 			g_set_error(error, MEMSPY_ERROR, ERROR_FAILED, "no verdict: in the %s snapshot, %s",
 				    i ? "new" : "old", doubt ? doubt : "that figure has no total");
 			return EXIT_MEMSPY_FAILED;

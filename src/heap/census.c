@@ -244,7 +244,7 @@ void census_take(struct census *self)
 	for (guint i = 0; i < self->own->len; i++)
 		tally_claim(tally, g_array_index(self->own, struct remote_range, i), ROW_OWN);
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
-		if (strcmp(row->path, "/memfd:memspy") == 0)
+		if (strcmp(row->path, OWN_MEMORY_PATH) == 0)
 			tally_claim(tally, row->range, ROW_OWN);
 	read_allocators(self);
 	find_stacks(self);

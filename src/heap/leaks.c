@@ -82,7 +82,7 @@ static void exclude_non_roots(const struct census *taken, GTree *roots)
 {
 	const struct maps *list = taken->residency->maps;
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
-		if (strcmp(row->path, "/memfd:memspy") == 0 || g_str_has_prefix(row->path, "[v") ||
+		if (strcmp(row->path, OWN_MEMORY_PATH) == 0 || g_str_has_prefix(row->path, "[v") ||
 		    (g_str_has_prefix(row->path, "/dev/") && !g_str_has_prefix(row->path, "/dev/zero") &&
 		     !g_str_has_prefix(row->path, "/dev/shm/")) ||
 		    (row->inode && !row->writable && (row->shared || row->executable)))

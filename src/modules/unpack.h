@@ -1,6 +1,6 @@
 /*
  * libdw inflates all of a file's debug sections with zlib before it reads one. For libc, which is in nearly
- * every stack, that takes longer than all else in a short run; libdeflate needs a quarter of the time.
+ * every stack, that takes longer than all else in a short run; libdeflate needs a third of the time.
  */
 #pragma once
 

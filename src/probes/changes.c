@@ -17,8 +17,6 @@ struct change {
 };
 
 static const char journal_magic[sizeof(struct change)] = "memspy journal 1";
-static const char memory_file[] = "/memfd:memspy";
-
 enum { JOURNAL_CAPACITY = JOURNAL_BYTES / sizeof(struct change) - 2 };
 
 struct changes {
@@ -163,7 +161,7 @@ static bool is_still_ours(const struct maps *list, const struct change *change)
 	if (!row)
 		return false;
 	if (change->kind == CHANGE_DATA)
-		return strcmp(row->path, memory_file) == 0;
+		return strcmp(row->path, OWN_MEMORY_PATH) == 0;
 	if (change->kind == CHANGE_CODE)
 		return row->executable && !row->writable && !row->inode &&
 		       range_of(change).end <= row->range.end;
@@ -201,11 +199,11 @@ struct changes *changes_find_leftovers(const struct target *target, const struct
 	struct changes *found = changes_new();
 	const struct mapping *end = list->rows + list->count;
 	for (const struct mapping *row = list->rows; row < end; row++)
-		if (strcmp(row->path, memory_file) == 0 && row->offset == 0)
+		if (strcmp(row->path, OWN_MEMORY_PATH) == 0 && row->offset == 0)
 			read_journal(found, target, list, row->range.start);
 	// These were mapped just before memspy was killed.
 	for (const struct mapping *row = list->rows; row < end; row++)
-		if (strcmp(row->path, memory_file) == 0 && !covers(found, row->range.start))
+		if (strcmp(row->path, OWN_MEMORY_PATH) == 0 && !covers(found, row->range.start))
 			changes_note_mapping(found, target, CHANGE_DATA, row->range, NULL);
 	return found;
 }

@@ -147,8 +147,7 @@ void report_metrics(FILE *out, const struct snapshot *snap)
 		begin(&metrics, heap_figures[i].name, heap_figures[i].help);
 		for (size_t kind = 0; kind < HEAP_KINDS && snap->heap_names[kind]; kind++)
 			put_fact(&metrics, "", "heap", snap->heap_names[kind],
-				 facts_get(json_object_get(facts_get(snap->facts, "heaps"),
-							   snap->heap_names[kind]),
+				 facts_get(facts_heap(snap->facts, snap->heap_names[kind]),
 					   heap_figures[i].key));
 	}
 	for (size_t i = 0; i < G_N_ELEMENTS(arena_figures); i++)

@@ -133,8 +133,7 @@ static void append_findings(GString *out, const struct snapshot *snap, const str
 void report_site(GString *out, const struct snapshot *snap, const struct snapshot_site *site)
 {
 	const uint64_t *counters = site->counters;
-	uint64_t heap_bytes = facts_number(
-		json_object_get(facts_get(snap->facts, "heaps"), snap->heap_names[site->heap]), "live_bytes");
+	uint64_t heap_bytes = facts_number(facts_heap(snap->facts, snap->heap_names[site->heap]), "live_bytes");
 	g_string_append_printf(
 		out, "%s%s live (%.1f%%) in %s block%s",
 		site->heap == HEAP_MALLOC && facts_number(snap->facts, "capture.sample_bytes") ? "~" : "",
@@ -171,7 +170,7 @@ json_t *report_pool_summary(const struct snapshot *snap, size_t kind)
 			resident_bytes += counters[SITE_RESIDENT_BYTES];
 		}
 	}
-	const json_t *totals = json_object_get(facts_get(snap->facts, "heaps"), snap->heap_names[kind]);
+	const json_t *totals = facts_heap(snap->facts, snap->heap_names[kind]);
 	return json_pack("{so so so so so so so so}", "name", json_text(snap->heap_names[kind]), "segments",
 			 json_count(segments), "mapped_bytes", json_count(mapped_bytes), "shared_bytes",
 			 json_count(shared_bytes), "resident_bytes",

@@ -86,7 +86,7 @@ void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 	const char *heap = NULL, *key = NULL;
 	json_t *totals = NULL, *value = NULL;
 	json_object_foreach (facts_get(snap->facts, "heaps"), heap, totals) {
-		const json_t *more = json_object_get(facts_get(child->facts, "heaps"), heap);
+		const json_t *more = facts_heap(child->facts, heap);
 		json_object_foreach (totals, key, value)
 			if (is_amount(key, value))
 				json_integer_set(value, (json_int_t)MIN(facts_number(totals, key) +

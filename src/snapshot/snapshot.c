@@ -126,8 +126,8 @@ static void read_facts(struct snapshot *self, struct cursor *in)
 			self->heap_names[kind] = g_string_chunk_insert_const(self->strings, name);
 	}
 	for (size_t kind = 0; kind < HEAP_KINDS && self->heap_names[kind]; kind++) {
-		uint64_t peak_bytes = facts_number(
-			json_object_get(facts_get(self->facts, "heaps"), self->heap_names[kind]), "peak_bytes");
+		uint64_t peak_bytes =
+			facts_number(facts_heap(self->facts, self->heap_names[kind]), "peak_bytes");
 		if (peak_bytes != self->peak_bytes[kind])
 			self->peaked_in[kind] = (uint32_t)self->applied;
 		self->peak_bytes[kind] = peak_bytes;
@@ -344,6 +344,11 @@ json_t *facts_get(const json_t *facts, const char *path)
 		facts = json_object_getn(facts, path, (size_t)(dot - path));
 	json_t *value = json_object_get(facts, path);
 	return json_is_null(value) ? NULL : value;
+}
+
+json_t *facts_heap(const json_t *facts, const char *name)
+{
+	return json_object_get(facts_get(facts, "heaps"), name);
 }
 
 const char *facts_text(const json_t *facts, const char *path)

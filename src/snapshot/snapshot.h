@@ -90,6 +90,14 @@ void snapshot_settle(struct snapshot *snapshot);
 
 #define SNAPSHOT_ROW(snapshot, table, type, index) (&g_array_index((snapshot)->table, struct type, index))
 
+/** 0 if there is no sample yet. */
+static inline uint64_t snapshot_last_sample(const struct snapshot *snap, enum sample_field field)
+{
+	return snap->timeline->len
+		       ? SNAPSHOT_ROW(snap, timeline, sample, snap->timeline->len - 1)->fields[field]
+		       : 0;
+}
+
 /** Puts into @frames, as uint32_t, the indexes of the frames of the stack @node, innermost first. */
 void snapshot_stack(const struct snapshot *snapshot, uint32_t node, GArray *frames);
 void snapshot_class_calls(const struct snapshot *snapshot, const struct snapshot_site *site,
@@ -100,6 +108,8 @@ json_t *snapshot_site_facts(const struct snapshot *snapshot, const char *table,
 
 /** The value at @path, such as "process.pid", in @facts; NULL if there is none. */
 json_t *facts_get(const json_t *facts, const char *path);
+/** The totals of the heap called @name, which may have dots in it; NULL if there is none. */
+json_t *facts_heap(const json_t *facts, const char *name);
 /** NULL if there is none. */
 const char *facts_text(const json_t *facts, const char *path);
 /** 0 if there is none. */

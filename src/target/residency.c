@@ -188,7 +188,7 @@ void residency_assume_shared_touched(struct residency *residency)
 	for (const struct mapping *row = residency->maps->rows;
 	     row < residency->maps->rows + residency->maps->count; row++) {
 		if (!row->shared || !row->writable || row->range.end - row->range.start > left_bytes ||
-		    strcmp(row->path, "/memfd:memspy") == 0)
+		    strcmp(row->path, OWN_MEMORY_PATH) == 0)
 			continue;
 		left_bytes -= row->range.end - row->range.start;
 		guint at =

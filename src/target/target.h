@@ -62,6 +62,9 @@ void target_detach(struct target *target);
 /** Detaches first if need be. */
 void target_free(struct target *target);
 
+/** How the file that memspy shares with a target shows among its mappings. */
+#define OWN_MEMORY_PATH "/memfd:memspy"
+
 /** Answers every stop that has been reported, of all targets. */
 void targets_poll(void);
 /** Has the exit status of our child @pid put in @status, should it end after it has been let go. */

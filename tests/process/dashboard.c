@@ -72,7 +72,7 @@ TEST(the_header_has_every_figure_whatever_the_name)
 TEST(the_header_counts_lost_events)
 {
 	struct process *puppet = attach_to_puppet(puppet_path(), "");
-	pid_t spy = (pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10);
+	pid_t spy = process_tracer(puppet->pid);
 	kill(spy, SIGSTOP);
 	await(process_state(spy) == 'T');
 	puppet_do(puppet, "churn 1000000 8");
@@ -101,7 +101,7 @@ TEST(progress_shows_for_as_long_as_the_work_lasts)
 			      saboteur_path(), PTRACE_INTERRUPT, puppet->pid));
 	await(strstr(file_text("errors"), "paused"));
 	// While it is held up, losing its terminal does not end it.
-	kill_afterwards((pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10));
+	kill_afterwards(process_tracer(puppet->pid));
 	await_screen("Reading the symbols of /");
 	press("'?'", "go to a view");
 	await_match("BUSY \\d+ s");
@@ -278,7 +278,7 @@ TEST(a_password_stays_hidden_once_the_dashboard_has_closed)
 TEST(any_fatal_signal_restores_the_terminal)
 {
 	struct process *puppet = attach_to_puppet(puppet_path(), "");
-	kill((pid_t)strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10), SIGALRM);
+	kill(process_tracer(puppet->pid), SIGALRM);
 	await_screen("restored, status 142");
 }
 

@@ -210,7 +210,7 @@ TEST(a_stuck_terminal_does_not_stall_the_target)
 	FINISH(SHELL(TMUX "send-keys 2 3 4"), 0);
 	puppet_do(puppet, "churn 3000000 10");
 	kill(server, SIGKILL);
-	await(strtol(process_status_field(puppet->pid, "TracerPid"), NULL, 10) == 0);
+	await(process_tracer(puppet->pid) == 0);
 	await(process_finish(MEMSPY("report", RECORDING)) == 0);
 	assert_int_equal(total_in(REPORT(RECORDING), "churn_blocks", "calls"), 3000000);
 }

@@ -1,5 +1,5 @@
 /* Custom allocators that --pool names. */
-#include "support/support.h"
+#include "support/terminal.h"
 
 static const char *store_path(void)
 {
@@ -166,8 +166,6 @@ TEST(every_role_is_found_by_its_place_in_a_stripped_library)
 				    ->out->str;
 	assert_region_is_counted(program, places);
 }
-
-#define TMUX "tmux -f /dev/null -u -S tmux.sock "
 
 TEST(the_dashboard_shows_a_pool)
 {

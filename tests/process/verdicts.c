@@ -204,7 +204,7 @@ TEST(growth_that_was_not_measured_does_not_pass)
 	assert_contains(growth_with("--pool=alloc=leak_others(count,size)", "leak 1 8", "--max-growth=1M", 125),
 			"only one of the recordings");
 	struct process *spy = RUN_PUPPET("--duration=1s", puppet_path());
-	await(strtol(process_status_field((pid_t)puppet_ask(spy, "pid"), "TracerPid"), NULL, 10) == 0);
+	await(process_tracer((pid_t)puppet_ask(spy, "pid")) == 0);
 	process_finish(spy);
 	assert_contains(FINISH(MEMSPY("diff", "--max-growth=1M", "old", RECORDING), 125)->err->str,
 			"no verdict");
@@ -229,7 +229,7 @@ TEST(growth_passes_with_killed_children_and_not_with_unjudged_ones)
 	puppet_do(spy, "leak 1 8");
 	await(strstr(FINISH(SHELL("\"$MEMSPY\" report --list " RECORDING " || true"), 0)->out->str, "exit"));
 	kill(spy->pid, SIGTERM);
-	await(strtol(process_status_field(daemon, "TracerPid"), NULL, 10) == 0);
+	await(process_tracer(daemon) == 0);
 	process_finish(spy);
 	assert_contains(FINISH(MEMSPY("diff", "--max-growth=10M", "old", RECORDING), 125)->err->str,
 			"go before it ended");

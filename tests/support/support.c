@@ -318,3 +318,8 @@ void kill_afterwards(pid_t pid)
 	assert_true(pid > 1);
 	g_array_append_val(strays, pid);
 }
+
+pid_t process_tracer(pid_t pid)
+{
+	return (pid_t)strtol(process_status_field(pid, "TracerPid"), NULL, 10);
+}

@@ -84,6 +84,8 @@ struct process *process_finish_with(struct process *process, int status, const c
 /** The first letter of its state, as /proc has it. */
 char process_state(pid_t pid);
 const char *process_status_field(pid_t pid, const char *field);
+/** 0 if it is not traced. */
+pid_t process_tracer(pid_t pid);
 /** Has teardown kill a process that has left its parent's group. */
 void kill_afterwards(pid_t pid);
 
