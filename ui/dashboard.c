@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <sys/stat.h>
 
-enum { IDLE_WAIT_MS = 1000, OUTPUT_WAIT_MS = 50, CHROME_ROWS = 3, NODES_IN_SLICE = 100000 };
+enum { IDLE_WAIT_MS = 1000, OUTPUT_WAIT_MS = 50, CHROME_ROWS = 3 };
 
 struct dashboard {
 	struct ui ui;
@@ -31,7 +31,8 @@ static void ui_init(struct ui *ui, const char *path)
 			   .progress = g_string_new(NULL),
 			   .fed_us = g_get_monotonic_time(),
 			   .ranking = rankings,
-			   .paths = g_array_new(FALSE, FALSE, sizeof(struct weighted_path)),
+			   .paths.rows = g_array_new(FALSE, FALSE, sizeof(struct weighted_path)),
+			   .weights.rows = g_array_new(FALSE, FALSE, sizeof(int64_t)),
 			   .toggled = g_hash_table_new(NULL, NULL),
 			   .history = g_array_new(FALSE, FALSE, sizeof(struct moment)),
 			   .detail = g_ptr_array_new_with_free_func(g_free),
@@ -46,7 +47,8 @@ static void ui_clear(struct ui *ui)
 {
 	growth_restart(ui);
 	g_array_unref(ui->history);
-	g_array_unref(ui->paths);
+	g_array_unref(ui->paths.rows);
+	g_array_unref(ui->weights.rows);
 	g_ptr_array_unref(ui->detail);
 	name_tree_clear(&ui->names);
 	page_clear(&ui->page);
@@ -59,7 +61,8 @@ static void ui_clear(struct ui *ui)
 
 static void forget_nodes(struct ui *ui)
 {
-	bulk_truncate(ui->paths, 0);
+	bulk_truncate(ui->paths.rows, ui->paths.touched = 0);
+	bulk_truncate(ui->weights.rows, ui->weights.touched = 0);
 	name_tree_clear(&ui->names);
 	name_tree_init(&ui->names, export_frame_name, NULL);
 }
@@ -70,7 +73,8 @@ static bool take_keys(struct ui *ui, int timeout_ms)
 {
 	bool any = false;
 	// The trees are made ready a slice at a time, between looks at the keys.
-	if (ui->view == VIEW_SITES && !name_tree_update(&ui->names, ui->snap, NODES_IN_SLICE))
+	ui->is_stale |= ui->awaits_tree;
+	if (ui->awaits_tree || (ui->view == VIEW_SITES && !tree_prepare(ui)))
 		timeout_ms = 0;
 	for (struct key key; (key = screen_wait(any ? 0 : timeout_ms)).code != KEY_NONE; any = true) {
 		if (key.code == KEY_HANGUP) {
@@ -108,6 +112,9 @@ static void take_payload(struct ui *ui, const GString *payload)
 		ui->view = ui->view == VIEW_SITE ? ui->view_below : ui->view;
 		ui->view_before_help = ui->view_below;
 	}
+	// A tree that is on the screen stays there.
+	while (ui->view == VIEW_SITES && ui->layout != LAYOUT_FLAT && !ui->awaits_tree && !tree_prepare(ui))
+		continue;
 	growth_note(ui, ui->snap);
 	frame_note_pace(ui);
 	g_string_truncate(ui->progress, 0);

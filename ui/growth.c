@@ -1,7 +1,7 @@
 /* View 3: which sites keep growing. */
 #include "ui/state.h"
 
-enum { FIRST_STEP_MS = 400, SPARK_COLUMNS = 12, WIDE_COLUMNS = 110, PANEL_SHARE = 3 };
+enum { FIRST_STEP_MS = 400, SPARK_COLUMNS = 12, WIDE_COLUMNS = 110, PANEL_SHARE = 3, PREFETCHED_SITES = 32 };
 
 #define MOMENT(ui, index) (&g_array_index((ui)->history, struct moment, index))
 
@@ -41,7 +41,7 @@ void growth_note(struct ui *ui, const struct snapshot *snap)
 }
 
 /** The search starts at @cursor and leaves it at the place found, which suits indexes that rise by little. */
-static double bytes_at(const struct moment *moment, uint32_t index, guint *cursor)
+static inline double bytes_at(const struct moment *moment, uint32_t index, guint *cursor)
 {
 	const struct site_bytes *sites = (const struct site_bytes *)moment->sites->data;
 	for (guint step = 1; step;) {
@@ -50,22 +50,27 @@ static double bytes_at(const struct moment *moment, uint32_t index, guint *curso
 		*cursor += is_behind ? step : 0;
 		step = is_behind ? 2 * step : step / 2;
 	}
-	return *cursor < moment->sites->len && sites[*cursor].index == index ? (double)sites[*cursor].live_bytes
-									     : 0;
+	return *cursor < moment->sites->len && sites[*cursor].index == index
+		       ? (double)(int64_t)sites[*cursor].live_bytes
+		       : 0;
 }
 
-/** What has grown at first and then stopped is a cache that has filled, so the later half must bear the rate
- * out. */
-static double bytes_a_minute(const struct ui *ui, uint32_t index, uint64_t now_ms, guint cursors[2])
+/** A moment from which growth is measured. */
+struct baseline {
+	const struct moment *moment;
+	double spans_a_minute;
+	guint cursor;
+};
+
+static struct baseline baseline_at(const struct moment *moment, uint64_t now_ms)
 {
-	double now = (double)SNAPSHOT_ROW(ui->snap, sites, snapshot_site, index)->counters[SITE_LIVE_BYTES],
-	       rates[2];
-	for (guint half = 0; half < 2; half++) {
-		const struct moment *from = MOMENT(ui, half * (ui->history->len - 1) / 2);
-		rates[half] = (now - bytes_at(from, index, &cursors[half])) * 60000 /
-			      (double)MAX(now_ms - from->ms, 1);
-	}
-	return CLAMP(rates[0] > 0 ? MIN(rates[0], MAX(rates[1], 0)) : rates[0], -0x1p62, 0x1p62);
+	return (struct baseline){ moment, 60000 / (double)MAX(now_ms - moment->ms, 1), 0 };
+}
+
+static inline double rate_since(struct baseline *since, uint32_t index, uint64_t live_bytes)
+{
+	return ((double)(int64_t)live_bytes - bytes_at(since->moment, index, &since->cursor)) *
+	       since->spans_a_minute;
 }
 
 /** A buffer that fills and empties has not grown: @rate must be borne out beyond twice its deepest recent fall.
@@ -97,17 +102,27 @@ static bool outranks(const struct grower *a, const struct grower *b)
 static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
-	guint cursors[2] = { 0 }, fall_cursors[2 * HISTORY_COLUMNS] = { 0 };
+	struct baseline start = baseline_at(MOMENT(ui, 0), now_ms),
+			middle = baseline_at(MOMENT(ui, (ui->history->len - 1) / 2), now_ms);
+	guint fall_cursors[2 * HISTORY_COLUMNS] = { 0 };
 	g_auto(site_filter) filter =
 		site_filter_new(ui->snap, &(struct report_options){ .filter = ui_filter(ui) });
 	for (guint i = 0; i < ui->snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(ui->snap, sites, snapshot_site, i);
-		if (!site->counters[SITE_LIVE_BYTES] || !site_filter_passes(&filter, site))
+		__builtin_prefetch(&site[PREFETCHED_SITES].counters[SITE_LIVE_BYTES]);
+		struct grower next = { 0, site->counters[SITE_LIVE_BYTES], i };
+		if (!next.live_bytes)
 			continue;
-		struct grower next = { bytes_a_minute(ui, i, now_ms, cursors), site->counters[SITE_LIVE_BYTES],
-				       i };
-		if (next.rate > 0 && (top->len < MAX_LISTED_ROWS ||
-				      outranks(&next, &g_array_index(top, struct grower, top->len - 1))))
+		// What has grown at first and then stopped is a cache that has filled, so the later half must
+		// bear the rate out.
+		double whole = rate_since(&start, i, next.live_bytes),
+		       later = whole > 0 ? rate_since(&middle, i, next.live_bytes) : 0;
+		next.rate = CLAMP(MIN(whole, MAX(later, 0)), -0x1p62, 0x1p62);
+		if ((top->len == MAX_LISTED_ROWS &&
+		     !outranks(&next, &g_array_index(top, struct grower, top->len - 1))) ||
+		    !site_filter_passes(&filter, site))
+			continue;
+		if (next.rate > 0)
 			next.rate = beyond_falls(ui, i, now_ms, next.rate, fall_cursors);
 		guint at = top->len;
 		while (at > 0 && outranks(&next, &g_array_index(top, struct grower, at - 1)))

@@ -118,6 +118,7 @@ void page_settle(struct ui *ui)
 	if (ui->is_stale) {
 		page_clear(&ui->page);
 		page_init(&ui->page);
+		ui->awaits_tree = false;
 		if (ui->snap->facts || ui->view == VIEW_OUTPUT || ui->view == VIEW_HELP)
 			view->build(ui);
 		for (guint row = 0; place->id && row < ui->page.ids->len; row++)

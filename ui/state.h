@@ -47,6 +47,12 @@ struct site_bytes {
 	uint64_t live_bytes;
 };
 
+/** Only its memory is kept between uses. */
+struct scratch {
+	GArray *rows;
+	guint touched;
+};
+
 struct ui {
 	struct snapshot *snap; /* with no facts until the first has come */
 	struct console *console;
@@ -71,9 +77,10 @@ struct ui {
 	const struct ranking *ranking;
 	enum site_layout layout;
 	struct name_tree names;
-	GArray *paths;       /* struct weighted_path; only its memory is kept between trees */
-	GHashTable *toggled; /* tree lines that the user has opened or closed */
-	uint32_t site;       /* in VIEW_SITE */
+	struct scratch paths, weights; /* of the trees */
+	bool awaits_tree;              /* the page shows how far it has come instead */
+	GHashTable *toggled;           /* tree lines that the user has opened or closed */
+	uint32_t site;                 /* in VIEW_SITE */
 	unsigned reclaims;
 
 	uint64_t detail_id; /* of the line that VIEW_DETAIL is about */
@@ -150,6 +157,8 @@ void site_open(struct ui *ui, uint64_t id);
 void site_build(struct ui *ui);
 void append_site_name(GString *out, const struct ui *ui, const struct snapshot_site *site);
 void sites_add_title(struct ui *ui, guint count);
+/** Does a slice of the work that the first tree needs, and returns whether none is left. */
+bool tree_prepare(struct ui *ui);
 void tree_build(struct ui *ui);
 void growth_build(struct ui *ui);
 /** Adds @snapshot to the history if a column is due. */

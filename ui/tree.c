@@ -3,12 +3,14 @@
 
 #include "report/export.h"
 
+#include <inttypes.h>
+
 enum {
 	MAX_LINES = 2000,
 	MAX_BRANCHES = 100,
 	MAX_INDENT = 24,
 	OPEN_SHARE = 5,
-	QUICK_NODES = 200000,
+	NODES_IN_SLICE = 100000,
 	QUICK_PATHS = 50000
 };
 
@@ -49,16 +51,18 @@ static void add_callers(const struct grower *grower, const GArray *paths, uint64
 	// A chain with no fork in it stays in one column.
 	indent += above && (above_has_siblings || groups->len > 1);
 	for (guint i = 0; i < MIN(groups->len, MAX_BRANCHES); i++) {
-		const struct path_group *group = &g_array_index(groups, struct path_group, i);
+		struct path_group *group = &g_array_index(groups, struct path_group, i);
 		uint64_t id = (above + group->name) * ARCH_MULTIPLIER | 1;
 		// Each open branch is a pass over its stacks, and a key must not wait for many long ones.
-		bool starts_open = group->callers->len <= QUICK_PATHS
+		bool starts_open = group->caller_count <= QUICK_PATHS
 					   ? is_worth_opening(grower, group->weight, groups->len)
 					   : above && groups->len == 1;
 		if ((group->name || !above) &&
 		    add_branch(grower, id, names->names->pdata[group->name], group->weight, indent,
-			       group->callers->len > 0, starts_open))
+			       group->caller_count > 0, starts_open)) {
+			name_tree_find_callers(names, paths, group, 1);
 			add_callers(grower, group->callers, id, indent, !above || groups->len > 1);
+		}
 	}
 }
 
@@ -92,14 +96,35 @@ static void add_callees(const struct grower *grower, const GArray *children, int
 	}
 }
 
+/** The first touch of this much memory can take longer than all the rest of a tree. */
+static bool touch_a_slice(struct scratch *scratch, guint count)
+{
+	guint first = scratch->touched, row_bytes = g_array_get_element_size(scratch->rows);
+	if (first < count) {
+		bulk_make_room(g_array_set_size(scratch->rows, 0), count);
+		scratch->touched = MIN(count, first + NODES_IN_SLICE);
+		memset(scratch->rows->data + (size_t)first * row_bytes, 0,
+		       (size_t)(scratch->touched - first) * row_bytes);
+	}
+	return scratch->touched >= count;
+}
+
+bool tree_prepare(struct ui *ui)
+{
+	return name_tree_update(&ui->names, ui->snap, NODES_IN_SLICE) &&
+	       touch_a_slice(&ui->paths, ui->snap->sites->len) &&
+	       touch_a_slice(&ui->weights, ui->names.paths.count);
+}
+
 void tree_build(struct ui *ui)
 {
-	// The first tree has to fault its memory in.
-	if (ui->snap->nodes->len - (ui->paths->len ? ui->names.node_paths->len : 0) > QUICK_NODES) {
-		screen_draw(screen_rows() - 1, YELLOW "Building the tree...", 0, false);
-		screen_show(false);
+	ui->awaits_tree = !tree_prepare(ui);
+	if (ui->awaits_tree) {
+		page_add(ui->page.head, YELLOW "Building the tree: %" PRIu64 "%%",
+			 (uint64_t)100 * ui->names.node_paths->len / ui->snap->nodes->len);
+		return;
 	}
-	GArray *paths = g_array_set_size(ui->paths, 0);
+	GArray *paths = g_array_set_size(ui->paths.rows, 0);
 	int64_t total = export_paths(ui->snap, &(struct report_options){ ui->ranking, 0, ui_filter(ui), NULL },
 				     &ui->names, paths);
 	sites_add_title(ui, paths->len);
@@ -111,8 +136,7 @@ void tree_build(struct ui *ui)
 		add_callers(&grower, paths, 0, 0, false);
 		return;
 	}
-	g_autofree int64_t *weights = export_sum_paths(&ui->names, paths);
-	grower.weights = weights;
+	grower.weights = export_sum_paths(&ui->names, paths, ui->weights.rows);
 	g_autoptr(GArray) roots = callees_of(&grower, STACK_ROOT);
 	add_callees(&grower, roots, 0);
 }

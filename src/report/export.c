@@ -2,6 +2,8 @@
 
 #include "report/words.h"
 
+#include <string.h>
+
 enum { NAME_WIDTH = 120 };
 
 static struct report_options of_one_heap(const struct snapshot *snap, const struct report_options *options)
@@ -54,10 +56,11 @@ void export_stack(const struct snapshot *snap, const struct export_row *row, GAr
 					 ->frame_count);
 }
 
-int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths)
+int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths, GArray *sums)
 {
-	int64_t *weights = g_new0(int64_t, tree->paths.count);
-	bulk_prefer_huge_block(weights);
+	bulk_make_room(g_array_set_size(sums, 0), tree->paths.count);
+	int64_t *weights =
+		memset(g_array_set_size(sums, tree->paths.count)->data, 0, tree->paths.count * sizeof *weights);
 	for (guint i = 0; i < paths->len; i++)
 		weights[g_array_index(paths, struct weighted_path, i).path] +=
 			g_array_index(paths, struct weighted_path, i).weight;

@@ -24,8 +24,8 @@ void export_stack(const struct snapshot *snapshot, const struct export_row *row,
 /** The `struct weighted_path` of each site that weighs anything. Returns their total. */
 int64_t export_paths(const struct snapshot *snapshot, const struct report_options *options,
 		     struct name_tree *tree, GArray *paths);
-/** For each path of @tree, its weight with that of all that it leads to. */
-int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths);
+/** For each path of @tree, its weight with that of all that it leads to. They are kept in @sums, as int64_t. */
+int64_t *export_sum_paths(const struct name_tree *tree, const GArray *paths, GArray *sums);
 /** A frame_namer: its function, or module and offset, escaped. */
 char *export_frame_name(void *unused, const struct snapshot_frame *frame);
 /** Writes the target's @text as the content of an element or attribute. */

@@ -114,7 +114,8 @@ void flame_write(FILE *out, const struct snapshot *snap, const struct report_opt
 	struct flame flame = { .cells = cells };
 	name_tree_init(&flame.tree, export_frame_name, NULL);
 	export_paths(snap, options, &flame.tree, paths);
-	g_autofree int64_t *weights = flame.weights = export_sum_paths(&flame.tree, paths);
+	g_autoptr(GArray) sums = g_array_new(FALSE, FALSE, sizeof(int64_t));
+	const int64_t *weights = flame.weights = export_sum_paths(&flame.tree, paths, sums);
 	lay_out(&flame);
 	unsigned height = HEADING_HEIGHT + (flame.depth + 1) * ROW_HEIGHT + 4;
 	guint weighty = 0;

@@ -24,7 +24,7 @@ static void put_tree(FILE *out, const struct name_tree *tree, const GArray *path
 		     int64_t weight, int64_t least, int depth)
 {
 	g_autoptr(GArray) groups = name_tree_group(tree, paths);
-	const struct path_group *group = (const struct path_group *)groups->data;
+	struct path_group *group = (struct path_group *)groups->data;
 	guint shown = 0;
 	int64_t rest = 0;
 	while (depth < MAX_DEPTH && shown < groups->len && group[shown].weight >= least)
@@ -36,6 +36,7 @@ static void put_tree(FILE *out, const struct name_tree *tree, const GArray *path
 		rest = 0;
 	}
 	fprintf(out, "%*sn%u: %" PRId64 " %s\n", depth, "", shown + (rest > 0), weight, label);
+	name_tree_find_callers(tree, paths, group, shown);
 	for (guint i = 0; i < shown; i++)
 		put_tree(out, tree, group[i].callers,
 			 group[i].name ? tree->names->pdata[group[i].name] : "0x0: (end of the stack)",

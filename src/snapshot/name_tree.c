@@ -55,7 +55,7 @@ bool name_tree_update(struct name_tree *tree, const struct snapshot *snap, size_
 
 static void group_clear(void *group)
 {
-	g_array_unref(((struct path_group *)group)->callers);
+	g_clear_pointer(&((struct path_group *)group)->callers, g_array_unref);
 }
 
 static int heaviest_first(const void *left, const void *right)
@@ -70,27 +70,34 @@ GArray *name_tree_group(const struct name_tree *tree, const GArray *paths)
 	GArray *groups = g_array_new(FALSE, FALSE, sizeof(struct path_group));
 	g_array_set_clear_func(groups, group_clear);
 	g_autofree uint32_t *places = g_new0(uint32_t, tree->names->len);
-	const struct weighted_path *items = (const struct weighted_path *)paths->data;
-	g_autofree uint32_t *counts = g_new0(uint32_t, tree->names->len);
-	for (guint i = 0; i < paths->len; i++)
-		counts[stack_tree_node(&tree->paths, items[i].path)->location]++;
 	for (guint i = 0; i < paths->len; i++) {
-		const struct stack_node *node = stack_tree_node(&tree->paths, items[i].path);
-		if (!places[node->location]) {
-			struct path_group made = { node->location, 0,
-						   g_array_new(FALSE, FALSE, sizeof *items) };
-			bulk_make_room(made.callers, counts[node->location]);
-			g_array_set_size(made.callers, node->location ? counts[node->location] : 0);
-			places[node->location] = g_array_append_val(groups, made)->len;
-		}
-		struct path_group *group =
-			&g_array_index(groups, struct path_group, places[node->location] - 1);
-		group->weight += items[i].weight;
-		if (node->location)
-			g_array_index(group->callers, struct weighted_path,
-				      group->callers->len - counts[node->location]--) =
-				(struct weighted_path){ node->parent, items[i].weight };
+		const struct weighted_path *item = &g_array_index(paths, struct weighted_path, i);
+		uint32_t name = stack_tree_node(&tree->paths, item->path)->location;
+		if (!places[name])
+			places[name] =
+				g_array_append_vals(groups, &(struct path_group){ .name = name }, 1)->len;
+		struct path_group *group = &g_array_index(groups, struct path_group, places[name] - 1);
+		group->weight += item->weight;
+		group->caller_count += name != 0;
 	}
 	g_array_sort(groups, heaviest_first);
 	return groups;
+}
+
+void name_tree_find_callers(const struct name_tree *tree, const GArray *paths, struct path_group *groups,
+			    size_t count)
+{
+	g_autofree struct weighted_path **next = g_new0(struct weighted_path *, tree->names->len);
+	for (struct path_group *group = groups; group < groups + count; group++) {
+		group->callers = g_array_new(FALSE, FALSE, sizeof(struct weighted_path));
+		bulk_make_room(group->callers, group->caller_count);
+		next[group->name] =
+			(struct weighted_path *)g_array_set_size(group->callers, group->caller_count)->data;
+	}
+	for (guint i = 0; count && i < paths->len; i++) {
+		const struct weighted_path *item = &g_array_index(paths, struct weighted_path, i);
+		const struct stack_node *node = stack_tree_node(&tree->paths, item->path);
+		if (node->location && next[node->location])
+			*next[node->location]++ = (struct weighted_path){ node->parent, item->weight };
+	}
 }

@@ -38,9 +38,13 @@ struct weighted_path {
 /** The paths that share an innermost name. */
 struct path_group {
 	uint32_t name; /* 0 for those that have none left */
+	uint32_t caller_count;
 	int64_t weight;
-	GArray *callers; /* struct weighted_path: each without that name */
+	GArray *callers; /* struct weighted_path: each without that name; NULL until they are found */
 };
 
 /** The `struct path_group`s of @paths, heaviest first. */
 GArray *name_tree_group(const struct name_tree *tree, const GArray *paths);
+/** Fills in the callers of @count of those groups, in one pass. */
+void name_tree_find_callers(const struct name_tree *tree, const GArray *paths, struct path_group *groups,
+			    size_t count);

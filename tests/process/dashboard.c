@@ -288,6 +288,23 @@ TEST(a_folder_that_cannot_keep_the_output_is_named)
 	assert_contains(await_screen("status 125"), "program's output");
 }
 
+TEST(figures_that_stop_coming_are_marked)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	FINISH(START("mkfifo", "go"), 0);
+	// memspy first makes this request when the target gets a signal.
+	open_terminal(text_of("LD_PRELOAD=%s SABOTAGE_PAUSES=%d \"$MEMSPY\" attach -o " RECORDING
+			      " %d <>go 2>errors",
+			      saboteur_path(), PTRACE_GETSIGINFO, puppet->pid));
+	await_screen("live blocks");
+	kill_afterwards(process_tracer(puppet->pid));
+	assert_lacks(file_text("errors"), "paused");
+	kill(puppet->pid, SIGWINCH);
+	await_match("BUSY \\d+ s");
+	FINISH(SHELL("echo >go"), 0);
+	await(!strstr(screen_text(), "BUSY"));
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -314,6 +331,7 @@ int main(void)
 		CASE(a_password_stays_hidden_once_the_dashboard_has_closed),
 		CASE(any_fatal_signal_restores_the_terminal),
 		CASE(a_folder_that_cannot_keep_the_output_is_named),
+		CASE(figures_that_stop_coming_are_marked),
 	};
 	return RUN_CASES(cases);
 }

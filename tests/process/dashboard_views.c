@@ -228,6 +228,34 @@ TEST(maps_has_threads_and_mappings_and_a_filter)
 	await_match("THREAD\n\n.*NAME\n(.* libc\\.so.*\n)+\n");
 }
 
+TEST(a_large_tree_shows_its_progress)
+{
+	FINISH(MEMSPY_RUN(build("fixtures/brancher.c", PUPPET_BUILD), "200000", "keep"), 0);
+	open_terminal("\"$MEMSPY\" view " RECORDING);
+	await_screen("TOP SITES");
+	press("2 t", "WHAT CALLS IT\n   3.1 MiB 100.0%");
+	await(strstr(terminal_bytes(), "Building the tree: "));
+	press("t", "WHAT IT CALLS\n   3.1 MiB 100.0%");
+}
+
+TEST(growth_has_a_rate_and_a_trend)
+{
+	struct process *spy = RUN_PUPPET("--interval=100ms", puppet_path());
+	puppet_do(spy, "leak-others 1 1024");
+	for (int step = 0; step < 3; step++) {
+		puppet_do(spy, "leak 1 1024");
+		// That is longer than the history's step, since no snapshot comes early.
+		int count = count_snapshots() + 7;
+		await(count_snapshots() >= count);
+	}
+	FINISH(spy, 0);
+	open_terminal("\"$MEMSPY\" view " RECORDING);
+	await_screen("TOP SITES");
+	press("3", "GROWTH/MIN");
+	await_match("^ +\\+[0-9.]+ KiB +3\\.0 KiB +0% ((▁)+(▄)+|(▁)*(▃)+(▅)+)(▇)+ leak_blocks");
+	await_match("^ +0 +1\\.0 KiB +0% ((▁){12}|(▁)+(▇)+) leak_others");
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -240,6 +268,8 @@ int main(void)
 		CASES_FOR_BOTH_ALLOCATORS(an_arena_has_pages_and_size_classes),
 		CASE(what_an_arenas_panel_cuts_off_is_a_key_away),
 		CASES_FOR_BOTH_ALLOCATORS(maps_has_threads_and_mappings_and_a_filter),
+		CASE(a_large_tree_shows_its_progress),
+		CASE(growth_has_a_rate_and_a_trend),
 	};
 	return RUN_CASES(cases);
 }
