@@ -19,6 +19,9 @@ static const struct budget_row {
 static uint64_t measure(const struct session *session, enum budget budget, size_t *kind)
 {
 	uint64_t size_bytes = facts_number(session->last_facts, rows[budget].figure);
+	// The last program may have had no heap to scan.
+	if (budget == BUDGET_LEAK)
+		size_bytes = MAX(size_bytes, facts_number(session->past_leaks, "lost_bytes"));
 	*kind = HEAP_MALLOC;
 	for (size_t pool = HEAP_FIRST_POOL; budget == BUDGET_PEAK && pool < heap_kind_count(session->heap);
 	     pool++) {
@@ -41,6 +44,8 @@ static const char *doubt_about(const struct session *session, enum budget budget
 		return "memspy let it go before it ended";
 	if (budget == BUDGET_RSS)
 		return facts_get(facts, rows[budget].figure) && session->saw_its_end ? NULL : "it ended unseen";
+	if (budget == BUDGET_LEAK && facts_number(session->past_leaks, "unscanned_programs") && !is_over)
+		return "it called exec with live blocks, in a way that left no time for a scan";
 	if (report_lacks_a_heap(facts))
 		return NULL;
 	if (report_doubt(facts))
@@ -101,9 +106,11 @@ void budgets_judge(struct session *session)
 			append_process(g_string_append(out, " in "), session);
 			if (kind != HEAP_MALLOC)
 				append_escaped(g_string_append(out, ", pool "), heap_name(session->heap, kind));
-			g_string_append(out, session->execs && budget != BUDGET_LEAK
-						     ? ", or a program before its exec\n"
-						     : "\n");
+			g_string_append(out,
+					(budget == BUDGET_LEAK ? facts_number(session->past_leaks, "lost_bytes")
+							       : session->execs)
+						? ", or a program before its exec\n"
+						: "\n");
 			blame(session, budget, kind);
 		}
 	}

@@ -18,7 +18,8 @@ GArray *scan_new_thread_list(void)
 	return threads;
 }
 
-static void add_thread(const struct session *session, GArray *threads, pid_t tid, const struct arch_regs *regs)
+static void add_thread(const struct session *session, GArray *threads, pid_t tid, const struct arch_regs *regs,
+		       const struct waiting_call *exec)
 {
 	struct thread_roots thread = { (uint32_t)tid, arch_red_zone(regs), arch_thread_pointer_of(regs),
 				       g_array_new(FALSE, FALSE, sizeof(uint64_t)) };
@@ -29,6 +30,10 @@ static void add_thread(const struct session *session, GArray *threads, pid_t tid
 		thread.sp = caller[ARCH_DWARF_SP];
 		for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
 			g_array_append_val(thread.words, caller[arch_kept_regs[i]]);
+	} else if (exec && exec->tid == tid) {
+		thread.sp = exec->caller_sp;
+		g_array_append_vals(thread.words, &exec->kept, ARCH_KEPT_REGS);
+		g_array_append_vals(thread.words, exec->args, exec->spec->arg_count);
 	} else {
 		arch_all_registers(tid, regs, thread.words);
 	}
@@ -38,13 +43,14 @@ static void add_thread(const struct session *session, GArray *threads, pid_t tid
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs)
 {
 	if (session->workshop->options->leaks)
-		add_thread(session, session->ended_threads, tid, regs);
+		add_thread(session, session->ended_threads, tid, regs, NULL);
 }
 
-/** A block that realloc() is moving is in neither place, so another moment is better. */
-static GArray *stop_threads(struct session *session, GError **error)
+/** A block that realloc() is moving is in neither place, so another moment is better, unless an @exec would go
+ * ahead meanwhile. */
+static GArray *stop_threads(struct session *session, const struct waiting_call *exec, GError **error)
 {
-	for (int tries = STOP_TRIES;; tries--) {
+	for (int tries = exec ? 0 : STOP_TRIES;; tries--) {
 		g_autoptr(GArray) places = target_stop(session->target, error)
 						   ? target_thread_places(session->target, error)
 						   : NULL;
@@ -55,7 +61,7 @@ static GArray *stop_threads(struct session *session, GError **error)
 			GArray *threads = scan_new_thread_list();
 			for (guint i = 0; i < places->len; i++)
 				add_thread(session, threads, g_array_index(places, struct thread_place, i).tid,
-					   &g_array_index(places, struct thread_place, i).regs);
+					   &g_array_index(places, struct thread_place, i).regs, exec);
 			return threads;
 		}
 		target_resume(session->target);
@@ -135,7 +141,21 @@ static bool check_model(const struct session *session, GError **error)
 	       fail(error, ERROR_FAILED, "events were lost, so memspy does not know which blocks are live");
 }
 
-void scan_for_leaks(struct session *session, bool ending)
+/** Adds to a @verdict those on the programs that the process has left behind. */
+static void add_past(json_t *verdict, const json_t *past)
+{
+	static const char *const sums[] = { "lost_blocks",       "lost_bytes",        "indirect_blocks",
+					    "indirect_bytes",    "suppressed_blocks", "suppressed_bytes",
+					    "unscanned_programs" };
+	for (size_t i = 0; i < G_N_ELEMENTS(sums); i++)
+		json_object_set_new(verdict, sums[i],
+				    json_count(facts_number(verdict, sums[i]) + facts_number(past, sums[i])));
+	json_object_set_new(verdict, "lost_before_exec_bytes", json_count(facts_number(past, "lost_bytes")));
+	if (json_is_true(facts_get(past, "may_miss_some")))
+		json_object_set_new(verdict, "may_miss_some", json_true());
+}
+
+static json_t *scan_now(struct session *session, enum scan_moment moment, const struct waiting_call *exec)
 {
 	g_autoptr(GError) failure = NULL;
 	g_autoptr(GArray) threads = NULL;
@@ -143,15 +163,16 @@ void scan_for_leaks(struct session *session, bool ending)
 	g_clear_pointer(&session->leaks, json_decref);
 	int64_t started_us = g_get_monotonic_time();
 	if (check_model(session, &failure))
-		threads = ending ? g_array_ref(session->ended_threads) : stop_threads(session, &failure);
+		threads = moment == SCAN_ENDING ? g_array_ref(session->ended_threads)
+						: stop_threads(session, exec, &failure);
 	struct census *census = NULL;
 	struct leak_scan *scan = NULL;
 	if (threads) {
-		scan = leak_scan_new(census = inspection_new_census(session));
-		leak_scan_read(scan, session->heap, session->target, threads, ending, &failure);
+		scan = leak_scan_new(census = inspection_new_census(session), moment);
+		leak_scan_read(scan, session->heap, session->target, threads, &failure);
 	}
 	int64_t pause_us = g_get_monotonic_time() - started_us;
-	if (!ending)
+	if (moment == SCAN_RUNNING)
 		target_resume(session->target);
 	struct leak_verdict verdict = { 0 };
 	if (scan && !failure)
@@ -160,15 +181,46 @@ void scan_for_leaks(struct session *session, bool ending)
 					  session);
 	if (scan)
 		leak_scan_free(scan);
-	session->leaks = verdict.paths
-				 ? verdict_facts(session, &verdict, census, pause_us)
-				 : json_pack("{so}", "failure", json_text(failure ? failure->message : NULL));
-	if (verdict.paths)
+	json_t *facts = verdict.paths
+				? verdict_facts(session, &verdict, census, pause_us)
+				: json_pack("{so}", "failure", json_text(failure ? failure->message : NULL));
+	if (verdict.paths) {
+		add_past(facts, session->past_leaks);
 		g_array_unref(verdict.paths);
+	}
 	// A running process must not wait for this.
-	if (census && ending)
+	if (census && moment == SCAN_ENDING)
 		inspection_finish(session, census);
 	else
 		census_free(census);
 	session->screen.next_ms = 0;
+	return facts;
+}
+
+void scan_for_leaks(struct session *session, bool ending)
+{
+	session->leaks = scan_now(session, ending ? SCAN_ENDING : SCAN_RUNNING, NULL);
+}
+
+void scan_before_exec(void *data, const struct waiting_call *call)
+{
+	struct session *session = data;
+	session_drain(session, false);
+	json_decref(session->exec_leaks);
+	session->exec_leaks = heap_own_blocks(session->heap) ? scan_now(session, SCAN_BEFORE_EXEC, call) : NULL;
+}
+
+bool scan_follow_exec(struct session *session)
+{
+	json_auto_t *verdict = g_steal_pointer(&session->exec_leaks);
+	bool is_whole = facts_get(verdict, "lost_bytes");
+	if (is_whole) {
+		json_decref(session->past_leaks);
+		session->past_leaks = json_incref(verdict);
+	} else if (session->workshop->options->leaks && heap_own_blocks(session->heap)) {
+		session->past_leaks = session->past_leaks ? session->past_leaks : json_object();
+		json_object_set_new(session->past_leaks, "unscanned_programs",
+				    json_count(facts_number(session->past_leaks, "unscanned_programs") + 1));
+	}
+	return is_whole;
 }

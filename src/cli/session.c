@@ -213,7 +213,8 @@ void session_free(struct session *session)
 	drafter_free(session->screen.drafter);
 	recording_free(session->recording);
 	g_array_unref(session->ended_threads);
-	json_t *facts[] = { session->program, session->probed, session->leaks, session->inspection.facts,
+	json_t *facts[] = { session->program,    session->probed,     session->leaks,
+			    session->exec_leaks, session->past_leaks, session->inspection.facts,
 			    session->last_facts };
 	for (size_t i = 0; i < G_N_ELEMENTS(facts); i++)
 		json_decref(facts[i]);
@@ -292,7 +293,8 @@ static bool plan_probes(struct session *session, GError **error)
 		.seed = (options->seed >= 0 ? (uint64_t)options->seed : g_random_int()) << 32,
 		.tripwire = tripwire_of(options),
 		.client = { on_module_loaded, on_module_unloaded, on_program_loaded, on_waiting_call,
-			    tripwire_trips, options->stop.functions->len ? tripwire_watches : NULL, session },
+			    tripwire_trips, options->stop.functions->len ? tripwire_watches : NULL,
+			    options->leaks ? scan_before_exec : NULL, session },
 	};
 	session->lookout = lookout_new(session->target, session->workshop->catalog, extents_add,
 				       heap_extents(session->heap));
@@ -327,7 +329,8 @@ static bool follow_exec(struct session *session, GError **error)
 {
 	outlets_note_exec(session);
 	retire_probes(session);
-	if (session->forked_from && !session->last_facts) {
+	bool was_scanned = scan_follow_exec(session);
+	if (session->forked_from && !session->last_facts && !facts_number(session->past_leaks, "lost_blocks")) {
 		// What it has inherited says nothing of the program that it was forked to run.
 		heap_free(session->heap);
 		drafter_free(session->record.drafter);
@@ -341,7 +344,7 @@ static bool follow_exec(struct session *session, GError **error)
 		session->attached = false;
 		json_array_clear(session->probed);
 	} else if (session->has_run) {
-		heap_end_program(session->heap, session_elapsed_ms(session));
+		heap_end_program(session->heap, session_elapsed_ms(session), was_scanned);
 		session->execs++;
 		session->attached = false;
 	}

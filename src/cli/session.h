@@ -86,7 +86,9 @@ struct session {
 
 	/* Facts that outlast a program. */
 	json_t *program, *probed;
-	json_t *leaks; /* of the last scan */
+	json_t *leaks;      /* of the last scan */
+	json_t *exec_leaks; /* of the scan before an exec, which may yet fail */
+	json_t *past_leaks; /* of all earlier programs */
 	struct sample last_sample;
 	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes, peak_before_exec_bytes;
 	uint64_t events, lost_events, cpu_ms, first_cpu_ms;
@@ -155,6 +157,10 @@ void inspection_cancel(struct session *session);
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs);
 /** Looks for leaks, in a process that is @ending or else running. It is an inspection too. */
 void scan_for_leaks(struct session *session, bool ending);
+/** For a probes_client. */
+void scan_before_exec(void *session, const struct waiting_call *call);
+/** Keeps the verdict on the program that has gone. Returns whether there was one. */
+bool scan_follow_exec(struct session *session);
 GArray *scan_new_thread_list(void);
 
 /* budgets.c */

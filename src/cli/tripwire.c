@@ -48,7 +48,7 @@ static char *match_allocation(struct session *session, const struct waiting_call
 	if (!call->spec->size ||
 	    (signature->operation >= OP_MAP && !heap_stack_is_applications(session->heap, session->stop_node)))
 		return NULL;
-	uint64_t size_bytes = spec_size(call->spec, call->args),
+	uint64_t size_bytes = heap_size_of_call(session->heap, call->spec, call->args, call->result),
 		 live_bytes = heap_totals(session->heap, HEAP_MALLOC)->live_bytes;
 	if (!call->spec->inner && live_bytes >= stop->heap_bytes)
 		return g_strdup_printf("an allocation of %s, which has brought the heap to %s",

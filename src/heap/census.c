@@ -155,7 +155,7 @@ static void find_stacks(struct census *self)
 	for (guint i = 0; i < tids->len; i++) {
 		remote_addr sp = 0, pc = 0;
 		char name[THREAD_NAME_BYTES] = "";
-		if (proc_blocked_at(g_array_index(tids, pid_t, i), &sp, &pc))
+		if (proc_blocked_at(g_array_index(tids, pid_t, i), &(long){ 0 }, &sp, &pc))
 			g_hash_table_add(in_use, (void *)maps_find(list, sp));
 		if (has_readable(self, jemalloc_allocator.name))
 			proc_thread_name(g_array_index(tids, pid_t, i), name);

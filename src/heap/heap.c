@@ -49,7 +49,7 @@ struct heap *heap_fork(const struct heap *heap)
 	for (uint32_t id = 1; id < heap->site_count; id++) {
 		struct site *site = site_at(copy, id);
 		bool had_findings = site->has_findings;
-		site->has_findings = false;
+		site->has_findings = site->has_past_losses = false;
 		if (had_findings)
 			site_set_finding(copy, id, SITE_SEGMENT_OF,
 					 heap_site(heap, id).counters[SITE_SEGMENT_OF]);
@@ -63,6 +63,7 @@ struct heap *heap_fork(const struct heap *heap)
 	mappings_copy(copy, heap);
 	pools_copy(copy, heap);
 	threads_copy_as_ended(copy, heap);
+	copy->inherited_serial = heap->thread_serial;
 	return copy;
 }
 
@@ -269,7 +270,7 @@ void heap_apply(struct heap *heap, const struct raw_event *events, size_t count,
 	}
 }
 
-void heap_end_program(struct heap *heap, uint64_t now_ms)
+void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses)
 {
 	heap->now_ms = now_ms;
 	for (guint lane = 0; lane < heap->lanes->len; lane++)
@@ -302,8 +303,7 @@ void heap_end_program(struct heap *heap, uint64_t now_ms)
 	pools_init(heap);
 	extents_end_program(&heap->extents);
 	for (uint32_t id = 1; id < heap->site_count; id++)
-		for (enum site_counter counter = SITE_FIRST_FINDING; counter < SITE_SEGMENT_OF; counter++)
-			site_set_finding(heap, id, counter, 0);
+		site_end_program(heap, id, keeps_losses);
 }
 
 const struct heap_totals *heap_totals(const struct heap *heap, size_t kind)

@@ -114,8 +114,13 @@ void heap_free(struct heap *heap);
 void heap_apply(struct heap *heap, const struct raw_event *events, size_t count, uint64_t now_ms);
 /** For a waiting thread, once all earlier events have been applied: its call may free a whole arena. */
 void heap_note_discard(struct heap *heap, const struct waiting_call *call);
+/** The size of the block at @address that a call with the arguments @given has returned. */
+uint64_t heap_size_of_call(struct heap *heap, const struct probe_spec *spec, const uint64_t *given,
+			   remote_addr address);
 /** The process has called exec: its blocks are gone and its threads have ended. */
-void heap_end_program(struct heap *heap, uint64_t now_ms);
+void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses);
+/** The live blocks of the malloc heap that were not inherited at a fork. */
+uint64_t heap_own_blocks(const struct heap *heap);
 
 const struct heap_totals *heap_totals(const struct heap *heap, size_t kind);
 /** The most that the malloc heap has held since this was last called. */

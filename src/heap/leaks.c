@@ -21,6 +21,7 @@ struct leak_scan {
 	uint8_t *fates;
 	uint32_t *parents; /* a node; or, with the top bit, an index into @roots */
 	struct root next_root;
+	enum scan_moment moment;
 };
 
 #define ROOT_BIT (1U << 31)
@@ -31,10 +32,11 @@ static void add_older_block(void *data, struct remote_range block, bool cached)
 	graph_add(&scan->graph, block.start, cached ? UINT64_MAX : block.end - block.start, 0);
 }
 
-struct leak_scan *leak_scan_new(struct census *taken)
+struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
 {
 	struct leak_scan *scan = g_new0(struct leak_scan, 1);
 	scan->census = taken;
+	scan->moment = moment;
 	scan->roots = g_array_new(FALSE, FALSE, sizeof(struct root));
 	graph_init(&scan->graph);
 	taken->reading.block_found = taken->knows_all_blocks ? NULL : add_older_block;
@@ -51,17 +53,23 @@ void leak_scan_free(struct leak_scan *scan)
 	g_free(scan);
 }
 
-static void add_tracked_blocks(struct graph *graph, const struct heap *heap)
+static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
 {
+	struct graph *graph = &scan->graph;
 	bulk_make_room(graph->nodes, heap->totals[HEAP_MALLOC].live_blocks);
 	struct live_cursor cursor = { 0 };
 	size_t count = 0;
 	for (const struct live_entry *entries;
 	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));)
-		for (size_t i = 0; i < count; i++)
+		for (size_t i = 0; i < count; i++) {
+			const struct cohort *cohort = cohort_at(heap, entries[i].cohort);
+			// What a child has inherited is its parent's to lose.
+			bool is_spared = scan->moment == SCAN_BEFORE_EXEC &&
+					 thread_at(heap, cohort->thread)->serial <= heap->inherited_serial;
 			if (entries[i].cohort)
 				graph_add(graph, entries[i].address, live_entry_block(&entries[i]).size_bytes,
-					  cohort_at(heap, entries[i].cohort)->site);
+					  is_spared ? 0 : cohort->site);
+		}
 }
 
 static void add_root(void *data, remote_addr at, uint32_t node)
@@ -237,14 +245,14 @@ static void find_blocks(struct leak_scan *scan, const struct heap *heap)
 	// The census adds the older blocks, if there are any.
 	if (!scan->census->knows_all_blocks)
 		helper_finish(g_steal_pointer(&taker));
-	add_tracked_blocks(&scan->graph, heap);
+	add_tracked_blocks(scan, heap);
 	graph_arrange(&scan->graph);
 	if (taker)
 		helper_finish(taker);
 }
 
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
-		    const GArray *threads, bool ending, GError **error)
+		    const GArray *threads, GError **error)
 {
 	const struct census *taken = scan->census;
 	find_blocks(scan, heap);
@@ -253,7 +261,7 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
 		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
 			    (const char *)taken->reading.notes->pdata[0]);
-	if (ending)
+	if (scan->moment != SCAN_RUNNING)
 		residency_assume_shared_touched(taken->residency);
 	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
 	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
@@ -346,11 +354,10 @@ static void count_fates(const struct leak_scan *scan, struct heap *heap, struct 
 		verdict->indirect_blocks += indirect;
 		verdict->indirect_bytes += indirect ? node->size_bytes : 0;
 	}
-	for (uint32_t id = 1; id < heap->site_count; id++) {
-		site_set_finding(heap, id, SITE_LOST_BLOCKS, losses[id].blocks);
-		site_set_finding(heap, id, SITE_LOST_BYTES, losses[id].size_bytes);
-		site_set_finding(heap, id, SITE_INDIRECT_BYTES, losses[id].indirect_bytes);
-	}
+	for (uint32_t id = 1; id < heap->site_count; id++)
+		site_set_losses(heap, id,
+				(const uint64_t[]){ losses[id].blocks, losses[id].size_bytes,
+						    losses[id].indirect_bytes });
 }
 
 struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,

@@ -32,13 +32,15 @@ struct leak_verdict {
 	GArray *paths;
 };
 
+enum scan_moment { SCAN_RUNNING, SCAN_BEFORE_EXEC, SCAN_ENDING };
+
 struct leak_scan;
 
 /** Borrows @census, which is yet to be taken. */
-struct leak_scan *leak_scan_new(struct census *census);
+struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
-		    const GArray *threads, bool ending, GError **error);
+		    const GArray *threads, GError **error);
 /**
  * Gives each site its lost blocks. The process may be running again, but @heap must not have changed. What the
  * unreachable blocks of a site for which @is_suppressed is true point to is not lost either.

@@ -8,6 +8,7 @@
 #include <math.h>
 
 enum { COHORT_MS = 100, COHORT_CACHE_SIZE = 1 << 12, MAX_PENDING_RESIZES = 8 };
+enum { SITE_LOSS_COUNTERS = SITE_INDIRECT_BYTES - SITE_LOST_BLOCKS + 1 };
 
 struct site {
 	uint64_t calls, bytes, largest, live_blocks, live_bytes, peak_bytes, temporary, lifetime_ms;
@@ -19,7 +20,8 @@ struct site {
 	uint8_t heap;
 	uint8_t ending;
 	bool changed;
-	bool has_findings;
+	bool has_findings : 1;
+	bool has_past_losses : 1;
 };
 
 /**
@@ -85,13 +87,13 @@ struct heap {
 	GPtrArray *lanes;                    /* struct heap_lane, or NULL */
 	GTree *mappings;                     /* struct pending_block, by range */
 	GHashTable *other_sites[HEAP_KINDS]; /* node to site, for each heap but malloc */
-	GHashTable *findings;                /* site to its counters from SITE_FIRST_FINDING on */
+	GHashTable *findings;                /* site to struct findings */
 	GHashTable *discards;                /* a thread to the blocks of the arena that it is resetting */
 	GHashTable *contexts;                /* node to struct call_context */
 	struct pool_heap *pools;
 	struct lookout *lookout;
 	struct extents extents;
-	uint32_t thread_serial;
+	uint32_t thread_serial, inherited_serial; /* threads up to the latter were those of a parent */
 };
 
 static inline struct site *site_at(const struct heap *heap, uint32_t id)
@@ -121,6 +123,10 @@ uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outerm
 uint64_t *site_histogram(struct heap *heap, struct site *site);
 void site_count_class(struct heap *heap, struct site *site, unsigned class, uint64_t calls);
 void site_set_finding(struct heap *heap, uint32_t id, enum site_counter counter, uint64_t value);
+/** Sets what a site has lost in this program; what it has lost in earlier ones is added. */
+void site_set_losses(struct heap *heap, uint32_t id, const uint64_t losses[SITE_LOSS_COUNTERS]);
+/** Drops its findings. With @keeps_losses, its losses so far stay through all later programs. */
+void site_end_program(struct heap *heap, uint32_t id, bool keeps_losses);
 void sites_change_all(struct heap *heap);
 
 /* pools.c */

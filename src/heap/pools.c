@@ -185,20 +185,20 @@ static void find_segment(struct heap *heap, size_t kind, remote_addr address, re
 
 /** A caller may leave anything in the upper half of an int's register, and then the block cannot be that large.
  */
-static uint64_t size_of_call(const struct heap *heap, struct pool_heap *pool, const struct raw_event *event,
-			     remote_addr address)
+uint64_t heap_size_of_call(struct heap *heap, const struct probe_spec *spec, const uint64_t *given,
+			   remote_addr address)
 {
-	const struct probe_spec *spec = event->spec;
-	uint64_t size_bytes = MIN(spec_size(spec, event->args), MAX_BLOCK_BYTES);
-	if (size_bytes <= UINT32_MAX)
+	uint64_t size_bytes = MIN(spec_size(spec, given), MAX_BLOCK_BYTES);
+	if (size_bytes <= UINT32_MAX || !signature_of(spec)->pool)
 		return size_bytes;
+	struct pool_heap *pool = pool_of(heap, HEAP_FIRST_POOL + signature_of(spec)->pool - 1U);
 	pool->takes_ints =
 		pool->takes_ints ||
 		(address &&
 		 lookout_overruns(heap->lookout, (struct remote_range){ address, address + size_bytes }));
 	uint64_t args[ARCH_MAX_ARGS] = { 0 };
 	for (size_t i = 0; i < spec->arg_count; i++)
-		args[i] = (uint32_t)event->args[i];
+		args[i] = (uint32_t)given[i];
 	return pool->takes_ints ? MIN(spec_size(spec, args), MAX_BLOCK_BYTES) : size_bytes;
 }
 
@@ -233,7 +233,7 @@ void pools_apply(struct heap *heap, const struct raw_event *event, const struct 
 	if (site == NO_SITE)
 		return;
 	remote_addr address = event->args[event->spec->arg_count];
-	uint64_t size_bytes = size_of_call(heap, pool, event, address);
+	uint64_t size_bytes = heap_size_of_call(heap, event->spec, event->args, address);
 	struct live_block block = { 0 };
 	heap->totals[kind].failed_calls += !address && size_bytes;
 	if (thread->resizing.block.cohort && thread->resizing.kind == kind) {

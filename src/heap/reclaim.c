@@ -62,7 +62,7 @@ static void move_sites(struct move *move, uint32_t *ids, GArray *kept)
 	heap->site_count = 1;
 	for (uint32_t id = 1; id < old_count; id++) {
 		struct site site = *site_at(heap, id);
-		if (!site.newest_cohort) {
+		if (!site.newest_cohort && !site.has_past_losses) {
 			add_to_sum(heap, &sums[site.heap], &site, histograms.base);
 			continue;
 		}

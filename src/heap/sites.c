@@ -1,5 +1,15 @@
 #include "heap/model.h"
 
+struct findings {
+	uint64_t counters[SITE_COUNTERS - SITE_FIRST_FINDING];
+	uint64_t past_losses[SITE_LOSS_COUNTERS];
+};
+
+static struct findings *findings_of(const struct heap *heap, uint32_t id)
+{
+	return g_hash_table_lookup(heap->findings, GUINT_TO_POINTER(id));
+}
+
 static uint64_t *histogram_at(const struct heap *heap, uint32_t id)
 {
 	return (uint64_t *)heap->histograms.base + (size_t)id * SIZE_CLASSES;
@@ -44,14 +54,34 @@ void site_set_finding(struct heap *heap, uint32_t id, enum site_counter counter,
 	if (!site->has_findings && !value)
 		return;
 	if (!site->has_findings)
-		g_hash_table_insert(heap->findings, GUINT_TO_POINTER(id),
-				    g_new0(uint64_t, SITE_COUNTERS - SITE_FIRST_FINDING));
+		g_hash_table_insert(heap->findings, GUINT_TO_POINTER(id), g_new0(struct findings, 1));
 	site->has_findings = true;
-	uint64_t *found = (uint64_t *)g_hash_table_lookup(heap->findings, GUINT_TO_POINTER(id)) +
-			  (counter - SITE_FIRST_FINDING);
+	uint64_t *found = &findings_of(heap, id)->counters[counter - SITE_FIRST_FINDING];
 	if (*found != value)
 		site_touch(heap, site, id, &heap->totals[site->heap]);
 	*found = value;
+}
+
+void site_set_losses(struct heap *heap, uint32_t id, const uint64_t losses[SITE_LOSS_COUNTERS])
+{
+	for (unsigned i = 0; i < SITE_LOSS_COUNTERS; i++)
+		site_set_finding(heap, id, SITE_LOST_BLOCKS + i,
+				 losses[i] + (site_at(heap, id)->has_past_losses
+						      ? findings_of(heap, id)->past_losses[i]
+						      : 0));
+}
+
+void site_end_program(struct heap *heap, uint32_t id, bool keeps_losses)
+{
+	struct findings *found = site_at(heap, id)->has_findings ? findings_of(heap, id) : NULL;
+	if (found && keeps_losses && found->counters[SITE_LOST_BLOCKS - SITE_FIRST_FINDING]) {
+		memcpy(found->past_losses, &found->counters[SITE_LOST_BLOCKS - SITE_FIRST_FINDING],
+		       sizeof found->past_losses);
+		site_at(heap, id)->has_past_losses = true;
+	}
+	site_set_finding(heap, id, SITE_RESIDENT_BYTES, 0);
+	site_set_finding(heap, id, SITE_PINNED_BYTES, 0);
+	site_set_losses(heap, id, (const uint64_t[SITE_LOSS_COUNTERS]){ 0 });
 }
 
 void sites_change_all(struct heap *heap)
@@ -120,9 +150,8 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 		.heap = site->heap,
 	};
 	if (site->has_findings)
-		memcpy(view.counters + SITE_FIRST_FINDING,
-		       g_hash_table_lookup(heap->findings, GUINT_TO_POINTER(id)),
-		       (SITE_COUNTERS - SITE_FIRST_FINDING) * sizeof(uint64_t));
+		memcpy(view.counters + SITE_FIRST_FINDING, findings_of(heap, id)->counters,
+		       sizeof findings_of(heap, id)->counters);
 	return view;
 }
 

@@ -117,6 +117,15 @@ struct thread_view *heap_thread(const struct heap *heap, uint32_t index)
 	return &thread_at(heap, index)->view;
 }
 
+uint64_t heap_own_blocks(const struct heap *heap)
+{
+	uint64_t count = 0;
+	for (guint i = 0; i < heap->threads->len; i++)
+		if (thread_at(heap, i)->serial > heap->inherited_serial)
+			count += thread_at(heap, i)->view.counters[THREAD_LIVE_BLOCKS];
+	return count;
+}
+
 bool heap_is_moving_a_block(const struct heap *heap)
 {
 	for (guint i = 0; i < heap->threads->len; i++)

@@ -193,10 +193,14 @@ static void show_entry(struct probes *probes, pid_t tid, const struct arch_regs 
 		.spec = spec, .tid = tid, .caller_sp = slot + sizeof slot, .kept = arch_kept_of(regs)
 	};
 	memcpy(call.args, args, sizeof call.args);
-	if (target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) &&
-	    call.return_address != probes->breaks->return_trap &&
-	    (spec->waits == WAIT_ALWAYS || range_contains(probes->watched, call.return_address)))
+	if (spec == &exec_spec) {
+		if (target_has_thread(probes->target, tid))
+			probes->breaks->exec = call;
+	} else if (target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) &&
+		   call.return_address != probes->breaks->return_trap &&
+		   (spec->waits == WAIT_ALWAYS || range_contains(probes->watched, call.return_address))) {
 		probes->setup.client.look(probes->setup.client.data, &call);
+	}
 }
 
 static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_regs *regs,
@@ -222,7 +226,7 @@ static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_
 	}
 	arch_set_pc(regs, hit.displaced);
 	breaks->loader_ran |= spec == &loader_spec || probes->has_additions;
-	return breaks->loader_ran ? TRAP_HOLD : TRAP_HANDLED;
+	return breaks->loader_ran || breaks->exec.tid == tid ? TRAP_HOLD : TRAP_HANDLED;
 }
 
 /** A coroutine can return on another thread than the one on which it made the call. */
@@ -332,14 +336,20 @@ static bool breaks_serve(struct probes *probes, GError **error)
 			    "not be taken out of "
 			    "its children; give memspy CAP_SYS_PTRACE, or use jump probes",
 			    target_pid(target));
-	if (!breaks || (!breaks->loader_ran && !breaks->failure && !target_trap_action_is_lost(target)))
+	if (!breaks || (!breaks->loader_ran && !breaks->exec.tid && !breaks->failure &&
+			!target_trap_action_is_lost(target)))
 		return true;
-	// Each stop of all threads can bring in more of both.
-	while (!breaks->failure && (breaks->loader_ran || target_trap_action_is_lost(target))) {
+	// Each stop of all threads can bring in more of each.
+	while (!breaks->failure &&
+	       (breaks->loader_ran || breaks->exec.tid || target_trap_action_is_lost(target))) {
 		if (breaks->loader_ran) {
 			breaks->loader_ran = false;
 			probes->loader_calls++;
 			probes_follow_loader(probes, &breaks->failure);
+		} else if (breaks->exec.tid) {
+			const struct waiting_call call = breaks->exec;
+			breaks->exec.tid = 0;
+			probes->setup.client.before_exec(probes->setup.client.data, &call);
 		} else if (target_stop(target, &breaks->failure)) {
 			target_restore_trap_action(target, space_scratch(probes->space), &breaks->failure);
 		}

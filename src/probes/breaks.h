@@ -18,6 +18,7 @@ struct breaks {
 	remote_addr return_trap;
 	bool loader_ran; /* or probes have been added */
 	bool leaving;
+	struct waiting_call exec; /* of a thread that is held for the client; else its id is 0 */
 	GError *failure;
 };
 

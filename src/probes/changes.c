@@ -267,7 +267,8 @@ static bool check_threads(struct changes *self, const struct target *target, GEr
 	g_autoptr(GArray) places = target_thread_places(target, error);
 	for (guint i = 0; places && code.end && i < places->len; i++) {
 		const struct arch_regs *regs = &g_array_index(places, struct thread_place, i).regs;
-		if (changes_have_code_at(self, arch_pc(regs)))
+		if (g_array_index(places, struct thread_place, i).awaits_child ||
+		    changes_have_code_at(self, arch_pc(regs)))
 			return still_inside(error);
 		if (!stack_scan(target, regs, code, check_word, self, error))
 			return false;

@@ -88,7 +88,7 @@ static inline struct probe *probe_by_id(const struct probes *probes, uint32_t id
 
 /* surveys.c */
 
-extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec, mlockall_spec;
+extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec, mlockall_spec, exec_spec;
 struct catalog *surveys_catalog(const struct surveys *surveys);
 
 /* plan.c */

@@ -41,6 +41,8 @@ struct probes_client {
 	bool (*trips)(void *data, const struct waiting_call *call);
 	/** Whether calls with this frame in their stack are put to @trips. May be NULL. */
 	bool (*watches)(void *data, const struct location *location);
+	/** A thread is about to try an exec. This one may stop the target. May be NULL. */
+	void (*before_exec)(void *data, const struct waiting_call *call);
 	void *data;
 };
 

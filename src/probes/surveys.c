@@ -10,6 +10,7 @@ const struct probe_spec loader_spec = { .arg_count = 1, .waits = WAIT_ALWAYS };
 const struct probe_spec seccomp_prctl_spec = { GUARD(3), .only_arg0 = PR_SET_SECCOMP };
 const struct probe_spec seccomp_syscall_spec = { GUARD(4), .only_arg0 = SYS_seccomp };
 const struct probe_spec mlockall_spec = { GUARD(1) };
+const struct probe_spec exec_spec = { .arg_count = 4, .waits = WAIT_ALWAYS, .optional = true };
 
 static const struct own_probe {
 	const char *symbol;
@@ -20,6 +21,9 @@ static const struct own_probe {
 	{ "prctl", &seccomp_prctl_spec, false },
 	{ "syscall", &seccomp_syscall_spec, false },
 	{ "mlockall", &mlockall_spec, false },
+	{ "execve", &exec_spec, false },
+	{ "execveat", &exec_spec, false },
+	{ "fexecve", &exec_spec, false },
 };
 
 struct surveys {

@@ -83,6 +83,7 @@ __attribute__((noinline)) static void wait_at_entry(struct recorder_shared *shar
 	if (!slot)
 		return;
 	slot->ask.question = QUESTION_ENTRY;
+	slot->ask.tid = tag.waits == WAIT_ALWAYS ? (int32_t)arch_syscall(__NR_gettid, 0, 0, 0, 0) : 0;
 	slot->ask.probe = tag.probe;
 	for (uint32_t i = 0; i < tag.arg_count; i++)
 		slot->ask.args[i] = i < sizeof state->args / sizeof *args ? args[i] : state->stack_arg;

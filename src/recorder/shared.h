@@ -149,6 +149,7 @@ enum recorder_question {
 struct recorder_ask {
 	uint32_t question;
 	uint32_t probe;
+	int32_t tid; /* where WAIT_ALWAYS waits; not its slot's if it is a vfork child */
 	uint64_t args[ARCH_MAX_ARGS];
 	remote_addr sp; /* of the caller; its return address is just below */
 	remote_addr thread_pointer;

@@ -94,12 +94,19 @@ void report_leak_verdict(GString *out, const json_t *facts)
 	if (facts_number(leaks, "indirect_blocks"))
 		g_string_append_printf(out, " (%s indirectly)",
 				       word_bytes(facts_number(leaks, "indirect_bytes")).text);
+	if (facts_number(leaks, "lost_before_exec_bytes"))
+		g_string_append_printf(out, ", %s of it before an exec",
+				       word_bytes(facts_number(leaks, "lost_before_exec_bytes")).text);
 	if (facts_number(leaks, "suppressed_blocks"))
 		g_string_append_printf(out, ", and %s suppressed",
 				       word_bytes(facts_number(leaks, "suppressed_bytes")).text);
 	g_string_append_printf(out, "; scanned at %s, pause %.1f ms.\n",
 			       word_duration(facts_number(leaks, "elapsed_ms")).text,
 			       json_number_value(facts_get(leaks, "pause_ms")));
+	if (facts_number(leaks, "unscanned_programs"))
+		g_string_append(
+			out,
+			"There may be more: an exec has left no time for a scan of the program before it.\n");
 	if (json_is_true(facts_get(leaks, "may_miss_some")))
 		g_string_append(
 			out,

@@ -96,13 +96,14 @@ pid_t proc_living_thread(pid_t pid)
 	return pid;
 }
 
-bool proc_blocked_at(pid_t tid, remote_addr *sp, remote_addr *pc)
+bool proc_blocked_at(pid_t tid, long *syscall_number, remote_addr *sp, remote_addr *pc)
 {
 	g_autofree char *text = proc_read(tid, "syscall", NULL);
 	g_auto(GStrv) words = g_strsplit(text ? text : "", " ", -1);
 	guint count = g_strv_length(words);
 	if (count < 3)
 		return false;
+	*syscall_number = strtol(words[0], NULL, 10);
 	*sp = g_ascii_strtoull(words[count - 2], NULL, 16);
 	*pc = g_ascii_strtoull(words[count - 1], NULL, 16);
 	return true;

@@ -33,7 +33,7 @@ bool proc_has_ended(pid_t tid);
 /** A thread of @pid that still has its memory; @pid itself if there is none. */
 pid_t proc_living_thread(pid_t pid);
 /** Where a thread that is blocked in the kernel will go on. False if it is running, or gone. */
-bool proc_blocked_at(pid_t tid, remote_addr *sp, remote_addr *pc);
+bool proc_blocked_at(pid_t tid, long *syscall_number, remote_addr *sp, remote_addr *pc);
 char **proc_command(pid_t tid);
 /** Whether its program was started as the interpreter of a script, or is one that runs others. */
 bool proc_is_launcher(pid_t tid);

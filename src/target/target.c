@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 
 enum {
 	STOP_LIMIT_MS = 250,
@@ -331,6 +332,12 @@ bool target_shares_thread_pointers(const struct target *target)
 	return target->shares_thread_pointers;
 }
 
+bool target_has_thread(const struct target *target, pid_t tid)
+{
+	const struct thread *thread = thread_find(tid);
+	return thread && thread->target == target && !thread->guest;
+}
+
 size_t target_thread_count(const struct target *target)
 {
 	return g_hash_table_size(target->threads);
@@ -384,14 +391,18 @@ GArray *target_thread_places(const struct target *target, GError **error)
 {
 	g_autoptr(GArray) places = g_array_new(FALSE, FALSE, sizeof(struct thread_place));
 	for_each_thread (thread, target) {
-		struct thread_place place = { thread->state == THREAD_HELD ? thread->tid : 0, { { 0 } } };
+		struct thread_place place = { thread->state == THREAD_HELD ? thread->tid : 0,
+					      false,
+					      { { 0 } } };
 		remote_addr sp = 0, pc = 0;
+		long number = 0;
 		if (place.tid) {
 			if (!thread_get_regs(thread->tid, &place.regs, error))
 				return NULL;
 		} else if (!thread->parked || thread->state == THREAD_ENDING) {
 			continue;
-		} else if (proc_blocked_at(thread->tid, &sp, &pc)) {
+		} else if (proc_blocked_at(thread->tid, &number, &sp, &pc)) {
+			place.awaits_child = number == SYS_vfork || number == SYS_clone || number == SYS_clone3;
 			arch_set_sp(&place.regs, sp);
 			arch_set_pc(&place.regs, pc);
 		} else {

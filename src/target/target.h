@@ -99,6 +99,8 @@ uint64_t target_peak_before_exec(const struct target *target);
 bool target_is_job_stopped(const struct target *target);
 /** Whether two threads may have one thread pointer. */
 bool target_shares_thread_pointers(const struct target *target);
+/** A vfork child is none. */
+bool target_has_thread(const struct target *target, pid_t tid);
 size_t target_thread_count(const struct target *target);
 /** Our id for the thread that knows itself as @inner_tid; @inner_tid if there is no such thread. */
 pid_t target_outer_tid(struct target *target, pid_t inner_tid);
@@ -109,6 +111,7 @@ GArray *target_stopped_threads(const struct target *target);
 /** A thread of a stopped target. One that is blocked in the kernel has an id of 0, and only its pc and sp. */
 struct thread_place {
 	pid_t tid;
+	bool awaits_child; /* of a vfork, which goes on running in the target's memory */
 	struct arch_regs regs;
 };
 /** The `struct thread_place` of every thread, or NULL. */

@@ -52,7 +52,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		g_assert(live_bytes == heap_totals(heap, kind)->live_bytes);
 	}
 	struct heap *child = heap_fork(heap);
-	heap_end_program(heap, ring.position);
+	heap_end_program(heap, ring.position, true);
 	struct drafter *drafter = drafter_new(catalog);
 	json_auto_t *facts = json_object();
 	drafters_note_changes(child, &drafter, 1);

@@ -1,8 +1,6 @@
 /* Each mistake gets one clear line and the documented status, and leaves the target and existing files alone. */
 #include "support/support.h"
 
-#define BARE_BUILD "cc -O1 -nostdlib -static -fno-stack-protector {src} -o {out}"
-
 static void assert_only_the_old_file_is_there(void)
 {
 	assert_string_equal(FINISH(START("ls"), 0)->out->str, RECORDING "\n");

@@ -157,6 +157,64 @@ TEST(a_question_mark_in_a_suppression_is_no_wildcard)
 	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_blocks"), LOST_NODES);
 }
 
+static const char *successor_path(void)
+{
+	return build("fixtures/successor.c", PUPPET_BUILD);
+}
+
+TEST(what_is_lost_before_an_exec_stays_lost)
+{
+	static const char *const ways[] = { "path", "thread", "descriptor" };
+	for (size_t i = 0; i < G_N_ELEMENTS(ways); i++) {
+		const char *next = i ? "/bin/true" : "true";
+		FINISH(MEMSPY_RUN("--max-leak=100", successor_path(), ways[i], next), 0);
+		const char *said =
+			FINISH(MEMSPY_RUN("--max-leak=99", successor_path(), ways[i], next), 23)->err->str;
+		assert_contains(said, "100 B of it before an exec");
+		assert_contains(said, "lose successor.c");
+	}
+	FINISH(MEMSPY_RUN("--leaks", successor_path(), "path", successor_path(), "path", leaker_path()), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "lose", "lost_bytes"), 200);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 2 + LOST_NODES);
+	const char *script =
+		text_of("'%s' path '%s'; true", successor_path(), build("fixtures/bare.c", BARE_BUILD));
+	assert_contains(FINISH(MEMSPY_RUN("--max-leak=99", "sh", "-c", script), 23)->err->str,
+			"a program before its exec");
+	FINISH(MEMSPY_RUN("--max-leak=0", "bash", "-c", "/bin/true; exec env /bin/true"), 0);
+}
+
+TEST(an_exec_that_fails_counts_nothing_twice)
+{
+	FINISH(MEMSPY_RUN("--leaks", successor_path(), "path", "no-such-program"), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "lose", "lost_bytes"), 100);
+	assert_int_equal(number_at(report, "leaks.lost_before_exec_bytes"), 0);
+}
+
+TEST(a_child_answers_for_its_own_losses_before_an_exec)
+{
+	FINISH(MEMSPY_RUN("--max-leak=1000", successor_path(), "fork", "/bin/true"), 0);
+	assert_contains(
+		FINISH(MEMSPY_RUN("--max-leak=999", successor_path(), "fork", "/bin/true"), 23)->err->str,
+		"lose successor.c");
+}
+
+TEST(an_exec_that_could_not_be_scanned_does_not_pass)
+{
+	assert_contains(
+		FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "raw", "/bin/true"), 125)->err->str,
+		"no time for a scan");
+}
+
+TEST(a_detach_spares_a_spawned_child_that_waits_at_its_exec)
+{
+	struct process *target = puppet_ready(START(successor_path(), "spawn", "/bin/true"));
+	for (int visit = 0; visit < 30; visit++)
+		memspy_detach(memspy_attach(target->pid, "--leaks"));
+	FINISH(target, 0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -171,6 +229,11 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
 		CASES_FOR_BOTH_PROBES(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root),
 		CASE(a_question_mark_in_a_suppression_is_no_wildcard),
+		CASES_FOR_BOTH_PROBES(what_is_lost_before_an_exec_stays_lost),
+		CASES_FOR_BOTH_PROBES(an_exec_that_fails_counts_nothing_twice),
+		CASES_FOR_BOTH_PROBES(a_child_answers_for_its_own_losses_before_an_exec),
+		CASES_FOR_BOTH_PROBES(an_exec_that_could_not_be_scanned_does_not_pass),
+		CASES_FOR_BOTH_PROBES(a_detach_spares_a_spawned_child_that_waits_at_its_exec),
 	};
 	return RUN_CASES(cases);
 }

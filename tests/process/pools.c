@@ -182,6 +182,9 @@ TEST(an_int_is_read_as_one_and_a_launcher_may_come_first)
 	const char *carver = build("fixtures/carver.c", PUPPET_BUILD);
 	FINISH(MEMSPY_RUN("--pool=alloc=carve(size)", "env", carver), 0);
 	assert_int_equal(total_in(REPORT("--heap=carve", RECORDING), "main", "live_bytes"), 64);
+	assert_lacks(
+		FINISH(MEMSPY_RUN("--pool=alloc=carve(size)", "--stop-when=size>=1G", carver), 0)->err->str,
+		"gdb -p");
 	FINISH(MEMSPY_RUN("--pool=alloc=carver:carve(size)", "--max-peak=1M", "find", carver, "-exec", "{}",
 			  ";"),
 	       0);

@@ -102,6 +102,9 @@ long puppet_ask(struct process *puppet, const char *command);
 /** Fails unless its code and its mappings are as before, it still allocates, and it exits with 0. */
 void puppet_assert_unharmed(struct process *puppet);
 
+/** For fixtures/bare.c. */
+#define BARE_BUILD "cc -O1 -nostdlib -static -fno-stack-protector {src} -o {out}"
+
 /* redis-server, on a socket in the test's folder */
 
 struct process *redis_start(void);
