@@ -67,7 +67,8 @@ static pid_t choose_thread(struct target *target, remote_addr scratch, GError **
 				    "thread %d has yet to leave the code of an earlier memspy", thread->tid);
 			return 0;
 		}
-		if (arch_regs_are_native(&regs) && (!chosen || thread->tid == target->living_tid))
+		if (!thread->guest && arch_regs_are_native(&regs) &&
+		    (!chosen || thread->tid == target->living_tid))
 			chosen = thread->tid;
 	}
 	if (!chosen && any_parked)

@@ -90,7 +90,7 @@ static void resume(struct thread *thread, int signal)
 void thread_continue(struct thread *thread, int signal)
 {
 	// Any stop uses up a pending interrupt.
-	if (thread->target->stopping && !thread->guest && thread->state != THREAD_ENDING)
+	if (thread_is_to_stop(thread) && thread->state != THREAD_ENDING)
 		thread_interrupt(thread);
 	if (thread->state == THREAD_HELD && thread->job_stopped &&
 	    ptrace(PTRACE_LISTEN, thread->tid, 0, 0) == 0)
@@ -129,7 +129,7 @@ static void on_event_stop(struct thread *thread, const struct report *report)
 	if (thread->unwanted) {
 		ptrace(PTRACE_DETACH, thread->tid, 0, 0);
 		thread_remove(thread);
-	} else if (target->stopping && !thread->guest) {
+	} else if (thread_is_to_stop(thread)) {
 		hold(thread, report);
 	} else {
 		thread->state = THREAD_HELD;

@@ -95,17 +95,16 @@ static void end_pause(struct target *target)
 	if (target->stopping)
 		target->longest_stop_us =
 			MAX(target->longest_stop_us, g_get_monotonic_time() - target->stopped_since_us);
-	target->stopping = false;
+	target->stopping = target->stops_guests = false;
 }
 
-/** Interrupts each thread that has not stopped yet, and lists it. A vfork child must run for its parent to
- * stop. */
+/** Interrupts each thread that has not stopped yet, and lists it. */
 static GArray *interrupt_running(struct target *target)
 {
 	GArray *running = g_array_new(FALSE, FALSE, sizeof(pid_t));
 	for_each_thread (thread, target) {
-		if (thread->state == THREAD_HELD || thread->state == THREAD_ENDING || thread->guest ||
-		    thread->parked)
+		if (thread->state == THREAD_HELD || thread->state == THREAD_ENDING ||
+		    !thread_is_to_stop(thread) || thread->parked)
 			continue;
 		if (!thread->interrupted)
 			thread_interrupt(thread);
@@ -136,8 +135,13 @@ static pid_t hold_all(struct target *target)
 		thread->parked = false;
 	for (;;) {
 		g_autoptr(GArray) running = interrupt_running(target);
-		if (running->len == 0)
+		if (running->len == 0 && target->stops_guests)
 			return 0;
+		// A vfork child is given the time to end, so that its parent can stop.
+		if (running->len == 0) {
+			target->stops_guests = true;
+			continue;
+		}
 		// To ask for any tracee takes as long as there are tracees, so ask by name while that gets
 		// answers.
 		struct report report;
@@ -171,7 +175,7 @@ static void note_shared_thread_pointers(struct target *target)
 static bool any_held(const struct target *target)
 {
 	for_each_thread (thread, target)
-		if (thread->state == THREAD_HELD || thread->parked)
+		if (!thread->guest && (thread->state == THREAD_HELD || thread->parked))
 			return true;
 	return false;
 }

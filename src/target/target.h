@@ -111,7 +111,7 @@ GArray *target_stopped_threads(const struct target *target);
 /** A thread of a stopped target. One that is blocked in the kernel has an id of 0, and only its pc and sp. */
 struct thread_place {
 	pid_t tid;
-	bool awaits_child; /* of a vfork, which goes on running in the target's memory */
+	bool awaits_child; /* of a vfork, which runs in the target's memory and may not be traced */
 	struct arch_regs regs;
 };
 /** The `struct thread_place` of every thread, or NULL. */

@@ -53,6 +53,7 @@ struct target {
 	bool shares_thread_pointers;
 	bool all_threads_found;
 	bool stopping;
+	bool stops_guests; /* too, now that all other threads stand still */
 	pid_t to_be_stopped;
 	int64_t stopped_since_us;
 	int64_t longest_stop_us;
@@ -76,6 +77,11 @@ static inline GHashTableIter *thread_iter_start(GHashTableIter *iter, const stru
 }
 
 /* target.c */
+
+static inline bool thread_is_to_stop(const struct thread *thread)
+{
+	return thread->target->stopping && (!thread->guest || thread->target->stops_guests);
+}
 
 struct target *target_new(pid_t pid);
 struct thread *thread_add(struct target *target, pid_t tid);

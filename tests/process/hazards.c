@@ -119,6 +119,16 @@ TEST(an_exec_into_what_cannot_be_measured_is_no_success)
 			"NOT MEASURED");
 }
 
+TEST(a_call_of_a_vfork_child_returns_after_a_detach)
+{
+	struct process *target = puppet_ready(START(hazards_path(), "guest"));
+	struct process *spy = memspy_attach(target->pid, "--pool=alloc=carve_slowly(size)");
+	bring_about(target);
+	kill(spy->pid, SIGINT);
+	process_finish(spy);
+	assert_survives(target);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
@@ -131,6 +141,7 @@ int main(void)
 		CASE(a_wait_on_io_uring_times_out),
 		CASES_FOR_BOTH_PROBES(an_older_mapping_that_grows_is_counted),
 		CASE(an_exec_into_what_cannot_be_measured_is_no_success),
+		CASES_FOR_BOTH_PROBES(a_call_of_a_vfork_child_returns_after_a_detach),
 	};
 	return RUN_CASES(cases);
 }
