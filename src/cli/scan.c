@@ -202,18 +202,45 @@ void scan_for_leaks(struct session *session, bool ending)
 	session->leaks = scan_now(session, ending ? SCAN_ENDING : SCAN_RUNNING, NULL);
 }
 
+/** A thread that has used the heap since its exec has come back from that. */
+static bool is_exec_under_way(const struct session *session)
+{
+	return session->exec.leaks &&
+	       session->exec.thread_events ==
+		       heap_thread_events(session->heap, (uint32_t)session->exec.call.tid);
+}
+
+/** execvp() and its kin call or jump to execve(), from frames that have stale words in them. */
+static bool is_part_of_exec(const struct session *session, const struct waiting_call *call)
+{
+	const struct waiting_call *outer = &session->exec.call;
+	remote_addr word = 0;
+	return is_exec_under_way(session) && call->tid == outer->tid && call->caller_sp <= outer->caller_sp &&
+	       call->spec != outer->spec &&
+	       target_read(session->target, outer->caller_sp - sizeof word, &word, sizeof word, NULL) &&
+	       word == outer->return_address;
+}
+
 void scan_before_exec(void *data, const struct waiting_call *call)
 {
 	struct session *session = data;
 	session_drain(session, false);
-	json_decref(session->exec_leaks);
-	session->exec_leaks = heap_own_blocks(session->heap) ? scan_now(session, SCAN_BEFORE_EXEC, call) : NULL;
+	if (is_part_of_exec(session, call))
+		return;
+	json_auto_t *verdict =
+		heap_own_blocks(session->heap) ? scan_now(session, SCAN_BEFORE_EXEC, call) : NULL;
+	// Another thread's exec may be what has made this scan fail.
+	if (verdict && !facts_get(verdict, "lost_bytes"))
+		return;
+	json_decref(session->exec.leaks);
+	session->exec = (struct exec_scan){ json_incref(verdict), *call,
+					    heap_thread_events(session->heap, (uint32_t)call->tid) };
 }
 
 bool scan_follow_exec(struct session *session)
 {
-	json_auto_t *verdict = g_steal_pointer(&session->exec_leaks);
-	bool is_whole = facts_get(verdict, "lost_bytes");
+	bool is_whole = is_exec_under_way(session);
+	json_auto_t *verdict = g_steal_pointer(&session->exec.leaks);
 	if (is_whole) {
 		json_decref(session->past_leaks);
 		session->past_leaks = json_incref(verdict);

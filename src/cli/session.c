@@ -214,7 +214,7 @@ void session_free(struct session *session)
 	recording_free(session->recording);
 	g_array_unref(session->ended_threads);
 	json_t *facts[] = { session->program,    session->probed,     session->leaks,
-			    session->exec_leaks, session->past_leaks, session->inspection.facts,
+			    session->exec.leaks, session->past_leaks, session->inspection.facts,
 			    session->last_facts };
 	for (size_t i = 0; i < G_N_ELEMENTS(facts); i++)
 		json_decref(facts[i]);

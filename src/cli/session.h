@@ -86,8 +86,12 @@ struct session {
 
 	/* Facts that outlast a program. */
 	json_t *program, *probed;
-	json_t *leaks;      /* of the last scan */
-	json_t *exec_leaks; /* of the scan before an exec, which may yet fail */
+	json_t *leaks; /* of the last scan */
+	struct exec_scan {
+		json_t *leaks;            /* NULL if there is no verdict */
+		struct waiting_call call; /* which may yet fail */
+		uint64_t thread_events;
+	} exec;
 	json_t *past_leaks; /* of all earlier programs */
 	struct sample last_sample;
 	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes, peak_before_exec_bytes;

@@ -121,6 +121,8 @@ uint64_t heap_size_of_call(struct heap *heap, const struct probe_spec *spec, con
 void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses);
 /** The live blocks of the malloc heap that were not inherited at a fork. */
 uint64_t heap_own_blocks(const struct heap *heap);
+/** The allocations and frees of all threads that have had the id @tid and are still listed. */
+uint64_t heap_thread_events(const struct heap *heap, uint32_t tid);
 
 const struct heap_totals *heap_totals(const struct heap *heap, size_t kind);
 /** The most that the malloc heap has held since this was last called. */

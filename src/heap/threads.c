@@ -126,6 +126,17 @@ uint64_t heap_own_blocks(const struct heap *heap)
 	return count;
 }
 
+uint64_t heap_thread_events(const struct heap *heap, uint32_t tid)
+{
+	uint64_t count = 0;
+	for (guint i = 0; i < heap->threads->len; i++) {
+		const struct thread_view *thread = &thread_at(heap, i)->view;
+		count += thread->tid == tid ? thread->counters[THREAD_CALLS] + thread->counters[THREAD_FREES]
+					    : 0;
+	}
+	return count;
+}
+
 bool heap_is_moving_a_block(const struct heap *heap)
 {
 	for (guint i = 0; i < heap->threads->len; i++)

@@ -193,11 +193,13 @@ static void show_entry(struct probes *probes, pid_t tid, const struct arch_regs 
 		.spec = spec, .tid = tid, .caller_sp = slot + sizeof slot, .kept = arch_kept_of(regs)
 	};
 	memcpy(call.args, args, sizeof call.args);
-	if (spec == &exec_spec) {
-		if (target_has_thread(probes->target, tid))
-			probes->breaks->exec = call;
-	} else if (target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) &&
-		   call.return_address != probes->breaks->return_trap &&
+	if (!target_read(probes->target, slot, &call.return_address, sizeof slot, NULL) ||
+	    call.return_address == probes->breaks->return_trap)
+		return;
+	if (spec->execs && target_has_thread(probes->target, tid)) {
+		exec_clear_unused_args(&call);
+		probes->breaks->exec = call;
+	} else if (!spec->execs &&
 		   (spec->waits == WAIT_ALWAYS || range_contains(probes->watched, call.return_address))) {
 		probes->setup.client.look(probes->setup.client.data, &call);
 	}

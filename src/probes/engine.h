@@ -88,7 +88,9 @@ static inline struct probe *probe_by_id(const struct probes *probes, uint32_t id
 
 /* surveys.c */
 
-extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec, mlockall_spec, exec_spec;
+extern const struct probe_spec loader_spec, seccomp_prctl_spec, seccomp_syscall_spec, mlockall_spec;
+/** What is left in the other registers is stale, and would hide a leak. */
+void exec_clear_unused_args(struct waiting_call *call);
 struct catalog *surveys_catalog(const struct surveys *surveys);
 
 /* plan.c */

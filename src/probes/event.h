@@ -26,6 +26,7 @@ struct probe_spec {
 	bool changes_mappings;  /* of the range that the first two arguments give */
 	bool optional;          /* the heap's figures are right without it */
 	bool needs_every_block; /* it is left out when sampling */
+	bool execs;             /* it is probed only for a client that wants to know */
 	bool guards_recorder;   /* break probes do without it */
 	uint8_t needed_arg;     /* if this is 0, the entry is not reported and the thread does not wait */
 	uint8_t unless_arg;     /* if this is 0 too, it is and does after all */

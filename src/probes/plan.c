@@ -155,7 +155,7 @@ static const char *plan_function(const struct probes *probes, const struct place
 static bool is_wanted(const struct probes *probes, const struct probe_spec *spec)
 {
 	return !(spec->guards_recorder && probes->setup.kind != PROBES_JUMP) &&
-	       !(spec == &exec_spec && !probes->setup.client.before_exec) &&
+	       !(spec->execs && !probes->setup.client.before_exec) &&
 	       !(spec->needs_every_block && probes->setup.sample_bytes);
 }
 

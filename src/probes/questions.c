@@ -112,7 +112,8 @@ static bool answer_probe(struct probes *probes, const struct recorder_slot *slot
 							   "the program locks its memory, and its limit for "
 							   "that leaves no room for jump probes; raise "
 							   "`ulimit -l`, or use --probes=break"));
-	} else if (spec == &exec_spec) {
+	} else if (spec->execs) {
+		exec_clear_unused_args(&call);
 		call.tid = target_outer_tid(probes->target, ask->tid);
 		if (target_has_thread(probes->target, call.tid))
 			client->before_exec(client->data, &call);

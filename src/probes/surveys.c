@@ -1,6 +1,7 @@
 /* What is to be probed in each module: what the allocators ask for, and what the probes need for themselves. */
 #include "probes/engine.h"
 
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -10,7 +11,21 @@ const struct probe_spec loader_spec = { .arg_count = 1, .waits = WAIT_ALWAYS };
 const struct probe_spec seccomp_prctl_spec = { GUARD(3), .only_arg0 = PR_SET_SECCOMP };
 const struct probe_spec seccomp_syscall_spec = { GUARD(4), .only_arg0 = SYS_seccomp };
 const struct probe_spec mlockall_spec = { GUARD(1) };
-const struct probe_spec exec_spec = { .arg_count = 4, .waits = WAIT_ALWAYS, .optional = true };
+
+#define EXEC(args) .arg_count = (args), .waits = WAIT_ALWAYS, .optional = true, .execs = true
+
+static const struct probe_spec execv_spec = { EXEC(2) }, execve_spec = { EXEC(3) }, execveat_spec = { EXEC(4) },
+			       execl_spec = { EXEC(ARCH_REGISTER_ARGS) },
+			       execle_spec = { EXEC(ARCH_REGISTER_ARGS) };
+
+void exec_clear_unused_args(struct waiting_call *call)
+{
+	size_t count = call->spec->arg_count;
+	for (size_t i = 1; (call->spec == &execl_spec || call->spec == &execle_spec) && i < count; i++)
+		if (!call->args[i])
+			count = MIN(count, i + 1 + (call->spec == &execle_spec));
+	memset(call->args + count, 0, sizeof call->args - count * sizeof *call->args);
+}
 
 static const struct own_probe {
 	const char *symbol;
@@ -21,9 +36,15 @@ static const struct own_probe {
 	{ "prctl", &seccomp_prctl_spec, false },
 	{ "syscall", &seccomp_syscall_spec, false },
 	{ "mlockall", &mlockall_spec, false },
-	{ "execve", &exec_spec, false },
-	{ "execveat", &exec_spec, false },
-	{ "fexecve", &exec_spec, false },
+	{ "execve", &execve_spec, false },
+	{ "execveat", &execveat_spec, false },
+	{ "fexecve", &execve_spec, false },
+	{ "execv", &execv_spec, false },
+	{ "execvp", &execv_spec, false },
+	{ "execvpe", &execve_spec, false },
+	{ "execl", &execl_spec, false },
+	{ "execlp", &execl_spec, false },
+	{ "execle", &execle_spec, false },
 };
 
 struct surveys {

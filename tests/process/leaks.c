@@ -205,6 +205,19 @@ TEST(an_exec_that_could_not_be_scanned_does_not_pass)
 	assert_contains(
 		FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "raw", "/bin/true"), 125)->err->str,
 		"no time for a scan");
+	FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "retry", "/bin/true"), 125);
+}
+
+TEST(a_register_that_is_no_argument_of_the_exec_hides_nothing)
+{
+	FINISH(MEMSPY_RUN("--max-leak=109", successor_path(), "vector", "/bin/true"), 23);
+	FINISH(MEMSPY_RUN("--max-leak=109", successor_path(), "list", "true"), 23);
+}
+
+TEST(threads_that_race_to_an_exec_get_a_verdict)
+{
+	for (int round = 0; round < 10; round++)
+		FINISH(MEMSPY_RUN("--max-leak=100", successor_path(), "race", "/bin/true"), 0);
 }
 
 TEST(a_detach_spares_a_spawned_child_that_waits_at_its_exec)
@@ -231,6 +244,8 @@ int main(void)
 		CASE(a_question_mark_in_a_suppression_is_no_wildcard),
 		CASES_FOR_BOTH_PROBES(what_is_lost_before_an_exec_stays_lost),
 		CASES_FOR_BOTH_PROBES(an_exec_that_fails_counts_nothing_twice),
+		CASES_FOR_BOTH_PROBES(a_register_that_is_no_argument_of_the_exec_hides_nothing),
+		CASES_FOR_BOTH_PROBES(threads_that_race_to_an_exec_get_a_verdict),
 		CASES_FOR_BOTH_PROBES(a_child_answers_for_its_own_losses_before_an_exec),
 		CASES_FOR_BOTH_PROBES(an_exec_that_could_not_be_scanned_does_not_pass),
 		CASES_FOR_BOTH_PROBES(a_detach_spares_a_spawned_child_that_waits_at_its_exec),
