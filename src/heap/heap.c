@@ -93,6 +93,10 @@ void heap_free(struct heap *heap)
 static inline uint32_t follow_stack(struct heap *heap, struct heap_lane *lane, const struct raw_event *event,
 				    uint32_t location_count)
 {
+	if (event->memo && G_UNLIKELY(!lane->memos))
+		lane->memos = g_new0(uint32_t, RECORDER_MEMOS);
+	if (event->memo & MEMO_RECALLS)
+		return lane->latest = lane->memos[event->memo % RECORDER_MEMOS];
 	uint32_t *path = lane->nodes + event->kept;
 	uint32_t node = *path;
 	lane->depth = (uint32_t)event->kept + event->fresh;
@@ -104,7 +108,9 @@ static inline uint32_t follow_stack(struct heap *heap, struct heap_lane *lane, c
 		}
 		*++path = node = stack_tree_child(&heap->stacks, node, location);
 	}
-	return node;
+	if (event->memo)
+		lane->memos[event->memo % RECORDER_MEMOS] = node;
+	return lane->latest = node;
 }
 
 /** Counts the end of a block of the malloc heap, and returns how many it stood for. */
@@ -144,8 +150,7 @@ static inline void allocate(struct heap *heap, const struct heap_lane *lane, uin
 {
 	uint32_t site = stack_tree_node(&heap->stacks, node)->site;
 	if (G_UNLIKELY(!site))
-		site = stack_tree_node(&heap->stacks, node)->site =
-			site_new(heap, HEAP_MALLOC, node, node ? lane->nodes[1] : 0);
+		site = stack_tree_node(&heap->stacks, node)->site = site_new(heap, HEAP_MALLOC, node, lane);
 	size_bytes = MIN(size_bytes, MAX_BLOCK_BYTES);
 	struct live_block block =
 		G_UNLIKELY(heap->setup.sample_bytes)

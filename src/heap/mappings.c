@@ -104,7 +104,7 @@ static void add_mapping(struct heap *heap, const struct heap_lane *lane, uint32_
 	uint32_t site =
 		GPOINTER_TO_UINT(g_hash_table_lookup(heap->other_sites[HEAP_MMAP], GUINT_TO_POINTER(node)));
 	if (!site) {
-		site = site_new(heap, HEAP_MMAP, node, node ? lane->nodes[1] : 0);
+		site = site_new(heap, HEAP_MMAP, node, lane);
 		g_hash_table_insert(heap->other_sites[HEAP_MMAP], GUINT_TO_POINTER(node),
 				    GUINT_TO_POINTER(site));
 	}

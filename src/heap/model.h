@@ -62,7 +62,10 @@ struct thread_record {
 struct heap_lane {
 	uint32_t thread;
 	uint32_t depth;
-	uint32_t nodes[RECORDER_STACK_CAPACITY + 1]; /* of the last stack, from the root */
+	uint32_t latest; /* the node of its last return */
+	uint32_t *memos; /* RECORDER_MEMOS nodes; NULL until one is used */
+	uint32_t
+		nodes[RECORDER_STACK_CAPACITY + 1]; /* of the last stack that was not recalled, from the root */
 };
 
 struct heap {
@@ -118,7 +121,8 @@ static inline uint64_t event_arg(const struct raw_event *event, uint8_t argument
 
 /* sites.c */
 
-uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outermost_node);
+/** @node is the latest of @lane. */
+uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, const struct heap_lane *lane);
 /** Its calls by size class. If it had no such table, one is made, and is all zeros. */
 uint64_t *site_histogram(struct heap *heap, struct site *site);
 void site_count_class(struct heap *heap, struct site *site, unsigned class, uint64_t calls);

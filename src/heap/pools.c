@@ -225,9 +225,8 @@ void pools_apply(struct heap *heap, const struct raw_event *event, const struct 
 	}
 	uint32_t site = GPOINTER_TO_UINT(g_hash_table_lookup(pool->sites, GUINT_TO_POINTER(node)));
 	if (!site) {
-		site = pools_enclosing(heap, node, signature->pool)
-			       ? NO_SITE
-			       : site_new(heap, kind, node, node ? lane->nodes[1] : 0);
+		site = pools_enclosing(heap, node, signature->pool) ? NO_SITE
+								    : site_new(heap, kind, node, lane);
 		g_hash_table_insert(pool->sites, GUINT_TO_POINTER(node), GUINT_TO_POINTER(site));
 	}
 	if (site == NO_SITE)

@@ -23,6 +23,15 @@ static uint32_t move_node(struct move *move, uint32_t id)
 	return moved;
 }
 
+static void move_lane(struct move *move, struct heap_lane *lane)
+{
+	for (uint32_t depth = 1; depth <= lane->depth; depth++)
+		lane->nodes[depth] = move_node(move, lane->nodes[depth]);
+	for (size_t i = 0; lane->memos && i < RECORDER_MEMOS; i++)
+		lane->memos[i] = move_node(move, lane->memos[i]);
+	lane->latest = move_node(move, lane->latest);
+}
+
 static void add_to_sum(struct heap *heap, struct site *sum, const struct site *site, const uint64_t *histograms)
 {
 	for (unsigned class = 0; class < SIZE_CLASSES; class ++)
@@ -127,8 +136,8 @@ GArray *heap_reclaim(struct heap *heap)
 	memset(heap->cohort_cache, 0, sizeof heap->cohort_cache);
 	for (guint i = 0; i < heap->lanes->len; i++) {
 		struct heap_lane *lane = heap->lanes->pdata[i];
-		for (uint32_t depth = 1; lane && depth <= lane->depth; depth++)
-			lane->nodes[depth] = move_node(&move, lane->nodes[depth]);
+		if (lane)
+			move_lane(&move, lane);
 	}
 	for (uint64_t i = 0; i < MIN(heap->extents.event_count, EXTENT_LOG_SIZE); i++)
 		heap->extents.log[i].node = move_node(&move, heap->extents.log[i].node);

@@ -15,8 +15,11 @@ static uint64_t *histogram_at(const struct heap *heap, uint32_t id)
 	return (uint64_t *)heap->histograms.base + (size_t)id * SIZE_CLASSES;
 }
 
-uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, uint32_t outermost_node)
+uint32_t site_new(struct heap *heap, size_t kind, uint32_t node, const struct heap_lane *lane)
 {
+	uint32_t outermost_node = node && node == lane->nodes[lane->depth] ? lane->nodes[1] : node;
+	while (stack_tree_node(&heap->stacks, outermost_node)->parent != STACK_ROOT)
+		outermost_node = stack_tree_node(&heap->stacks, outermost_node)->parent;
 	uint32_t id = heap->site_count++;
 	segment_reserve(&heap->sites, heap->site_count * sizeof(struct site));
 	segment_reserve(&heap->changed_sites, heap->site_count * sizeof id);

@@ -12,6 +12,13 @@ static void thread_clear(void *data)
 		g_array_unref(thread->unmapping);
 }
 
+static void lane_free(void *lane)
+{
+	if (lane)
+		g_free(((struct heap_lane *)lane)->memos);
+	g_free(lane);
+}
+
 void threads_init(struct heap *heap)
 {
 	heap->threads = g_array_new(FALSE, TRUE, sizeof(struct thread_record));
@@ -20,7 +27,7 @@ void threads_init(struct heap *heap)
 	thread_at(heap, ENDED_SUM)->view.ended = true;
 	heap->living = g_hash_table_new(NULL, NULL);
 	heap->free_threads = g_array_new(FALSE, FALSE, sizeof(uint32_t));
-	heap->lanes = g_ptr_array_new_with_free_func(g_free);
+	heap->lanes = g_ptr_array_new_with_free_func(lane_free);
 }
 
 void threads_clear(struct heap *heap)
@@ -88,14 +95,15 @@ void threads_open_lane(struct heap *heap, uint16_t number, uint32_t tid)
 	struct heap_lane *lane = g_new(struct heap_lane, 1);
 	lane->thread = index;
 	lane->depth = 0;
-	lane->nodes[0] = STACK_ROOT;
+	lane->memos = NULL;
+	lane->latest = lane->nodes[0] = STACK_ROOT;
 	g_ptr_array_set_size(heap->lanes, MAX((int)heap->lanes->len, number + 1));
 	heap->lanes->pdata[number] = lane;
 }
 
 void threads_close_lane(struct heap *heap, uint16_t number, const char *name)
 {
-	g_autofree struct heap_lane *lane = g_steal_pointer(&heap->lanes->pdata[number]);
+	struct heap_lane *lane = g_steal_pointer(&heap->lanes->pdata[number]);
 	struct thread_record *thread = thread_at(heap, lane->thread);
 	if (name)
 		memcpy(thread->view.name, name, THREAD_NAME_BYTES - 1);
@@ -105,6 +113,7 @@ void threads_close_lane(struct heap *heap, uint16_t number, const char *name)
 			lookout_thread_ends(heap->lookout, thread->view.tid);
 		end_thread(heap, lane->thread);
 	}
+	lane_free(lane);
 }
 
 uint32_t heap_thread_count(const struct heap *heap)
@@ -150,7 +159,7 @@ uint32_t heap_last_stack(const struct heap *heap, uint32_t tid)
 	for (guint i = 0; i < heap->lanes->len; i++) {
 		const struct heap_lane *lane = heap->lanes->pdata[i];
 		if (lane && thread_at(heap, lane->thread)->view.tid == tid)
-			return lane->nodes[lane->depth];
+			return lane->latest;
 	}
 	return STACK_ROOT;
 }

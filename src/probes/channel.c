@@ -183,6 +183,7 @@ static void switch_on(struct channel *channel, const struct target *target)
 	struct recorder_shared *shared = channel->shared;
 	shared->stamps_with_threads = channel->stamps;
 	shared->keyed_by_tid = !arch_thread_pointer_is_readable() || target_shares_thread_pointers(target);
+	shared->epoch = 1;
 	shared->rule_count = channel->rule_capacity;
 	channel_beat(channel);
 

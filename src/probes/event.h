@@ -65,13 +65,15 @@ enum event_kind {
  * write: read each value once, and check it.
  *
  * A lane carries the events of one thread; a thread may have several. A return's stack is the outermost @kept
- * frames of its lane's previous stack, then the @fresh ones in @frames, which are innermost first.
+ * frames of its lane's previous stack, then the @fresh ones in @frames, which are innermost first; or else one
+ * that its @memo recalls, as in a recorder_event.
  */
 struct raw_event {
 	const struct probe_spec *spec;
 	const uint64_t *args; /* on a return, followed by the result and the pointee */
 	const uint32_t *frames;
 	uint16_t lane;
+	uint16_t memo;
 	uint16_t kept;
 	uint16_t fresh;
 	uint8_t kind;

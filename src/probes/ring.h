@@ -50,7 +50,7 @@ static inline int ring_take(struct ring_reader *ring, const struct event_shape *
 {
 	const uint64_t *words = ring_next_words(ring);
 	union recorder_event header = { *(const volatile uint64_t *)words };
-	if (header.probe >= shape_count || (header.returned | header.stamped) > 1)
+	if (header.probe >= shape_count)
 		return -1;
 	const struct event_shape *shape = &shapes[header.probe];
 	size_t fixed = shape->words[header.returned];
@@ -59,11 +59,12 @@ static inline int ring_take(struct ring_reader *ring, const struct event_shape *
 	if (!fixed || size_bytes > ring->end - ring->position || header.kept > ring->depth ||
 	    depth > RECORDER_STACK_CAPACITY)
 		return -1;
-	ring->depth = header.returned ? depth : ring->depth;
+	ring->depth = header.returned && !(header.memo & MEMO_RECALLS) ? depth : ring->depth;
 	ring->position += size_bytes;
 	event->spec = shape->spec;
 	event->args = words + 1 + header.stamped;
 	event->frames = (const uint32_t *)(event->args + fixed);
+	event->memo = header.memo;
 	event->kept = header.kept;
 	event->fresh = header.fresh;
 	event->kind = header.returned ? EVENT_RETURN : EVENT_ENTRY;

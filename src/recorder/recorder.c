@@ -1,6 +1,5 @@
 /* The recorder's two entry points: each puts one event into the calling thread's ring. */
-#include "recorder/recorder.h"
-#include "recorder/walk.h"
+#include "recorder/memo.h"
 
 #include <asm/unistd.h>
 
@@ -181,6 +180,36 @@ static bool trips(struct recorder_shared *shared, const struct returning *call)
 	       (!call->tag.inner && atomic_fetch_sub(&shared->allowance_bytes, spent_bytes) <= spent_bytes);
 }
 
+/** Puts the stack of @call behind the words of @event. Returns false if there is to be no event. */
+static inline bool find_stack(struct recorder_shared *shared, struct recorder_slot *slot,
+			      const struct returning *call, union recorder_event *event, uint32_t *locations,
+			      bool *has_asked)
+{
+	bool tries_memo = !call->tag.inner && !memo_is_resting(slot);
+	const struct memo_key key = memo_key_of(slot, call->tag.probe, call->caller_sp);
+	if (likely(tries_memo) && likely(event->memo = (uint16_t)memo_recall(slot, key)))
+		return true;
+	struct walk walk = { .sp = call->caller_sp,
+			     .fp_at = (remote_addr)&call->state->kept.fp,
+			     .inner = call->tag.inner };
+	enum walk_end end =
+		walk_begin(&walk, shared, slot) ? walk_outward(&walk, shared, slot, locations) : WALK_ASK;
+	int fresh = -1;
+	if (likely(end == WALK_DONE)) {
+		walk_remember(&walk, slot);
+		// The key has the innermost return address, whether or not its frame is left out.
+		if (tries_memo && walk.hidden_words <= 1)
+			event->memo = (uint16_t)memo_store(slot, key);
+		event->kept = (uint16_t)walk.valid;
+		fresh = (int)walk.fresh;
+	} else if (end == WALK_ASK) {
+		fresh = stack_from_memspy(shared, slot, call, locations);
+		*has_asked = true;
+	}
+	event->fresh = (uint16_t)fresh;
+	return fresh >= 0;
+}
+
 void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
 {
 	const union recorder_tag tag = { tag_word };
@@ -199,6 +228,7 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 	if (unlikely(slot->own.epoch != epoch)) {
 		slot->own.epoch = epoch;
 		slot->own.depth = 0;
+		slot->generation += ARCH_MULTIPLIER;
 	}
 
 	union recorder_event event = { .probe = tag.probe, .returned = true };
@@ -208,25 +238,13 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 	if (unlikely(tag.pointee_arg))
 		*word++ = (uint32_t)state->result ? 0 : word_at(state->call.args[tag.pointee_arg - 1]);
 
-	uint32_t *locations = (uint32_t *)word;
-	struct walk walk = { .sp = caller_sp, .fp_at = (remote_addr)&state->kept.fp, .inner = tag.inner };
-	enum walk_end end =
-		walk_begin(&walk, shared, slot) ? walk_outward(&walk, shared, slot, locations) : WALK_ASK;
-	int fresh = -1;
-	if (likely(end == WALK_DONE)) {
-		walk_remember(&walk, slot);
-		event.kept = (uint16_t)walk.valid;
-		fresh = (int)walk.fresh;
-	} else if (end == WALK_ASK) {
-		fresh = stack_from_memspy(shared, slot, &call, locations);
-	}
-	if (likely(fresh >= 0)) {
-		event.fresh = (uint16_t)fresh;
+	bool has_asked = false;
+	if (likely(find_stack(shared, slot, &call, &event, (uint32_t *)word, &has_asked))) {
 		if (unlikely(tag.sampled) && word[-1])
 			sampling_remember(&shared->sampling, word[-1]);
-		event_publish(slot, start, event, word + (fresh + 1) / 2);
+		event_publish(slot, start, event, word + (event.fresh + 1) / 2);
 		if (unlikely(shared->has_tripwire) &&
-		    (trips(shared, &call) || (end == WALK_ASK && slot->answer.trips)))
+		    (trips(shared, &call) || (has_asked && slot->answer.trips)))
 			ask_at_return(shared, slot, QUESTION_TRIPWIRE, &call);
 	}
 	slot_release(slot);

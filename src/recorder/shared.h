@@ -19,6 +19,9 @@ enum {
 	RECORDER_STACK_PAGE_BITS = 16,
 	RECORDER_MIN_RULE_BITS = 10,
 	RECORDER_MAX_RULE_BITS = 19,
+	RECORDER_SHAPE_BITS = 9,
+	RECORDER_SHAPE_PLACES = 116,
+	RECORDER_MEMO_BITS = 12,
 	RECORDER_SPINS = 1500,
 	RECORDER_WAIT_MS = 5,
 	RECORDER_BACKOFF_MS = 120,
@@ -120,18 +123,23 @@ static inline size_t recorder_stack_page_index(remote_addr address)
 /**
  * An event is this word; a stamp if @stamped; the arguments; and, if @returned, the result, the pointee if the
  * probe has one, and @fresh 32-bit locations, innermost first, padded to a word. Its stack is the outermost
- * @kept frames of the ring's previous stack, then those.
+ * @kept frames of the ring's previous stack, then those; or else, if @memo recalls one, that.
  */
 union recorder_event {
 	uint64_t word;
 	struct {
-		uint16_t probe;
-		uint8_t returned;
-		uint8_t stamped;
+		uint16_t probe : 12;
+		uint16_t returned : 1;
+		uint16_t stamped : 1;
+		uint16_t memo;
 		uint16_t kept;
 		uint16_t fresh;
 	};
 };
+
+/** A memo is 0, or one of these with an index under which the ring keeps a stack. A stack that is recalled does
+ * not become the previous one. */
+enum { MEMO_STORES = 1 << 14, MEMO_RECALLS = 1 << 15, RECORDER_MEMOS = 1 << RECORDER_MEMO_BITS };
 
 /** One more than the deepest stack, for the stand-in that says it was cut. */
 enum { RECORDER_STACK_CAPACITY = RECORDER_MAX_FRAMES + 1 };
@@ -179,6 +187,14 @@ struct recorder_anchor {
 	uint64_t depth;
 };
 
+/** Where the words lie on which a stack depends, counted in words from @sp. */
+struct recorder_shape {
+	uint64_t key;
+	remote_addr sp;
+	uint64_t count;
+	int16_t places[RECORDER_SHAPE_PLACES];
+};
+
 /** One thread's state. A signal handler that interrupts the recorder takes a second one. */
 struct recorder_slot {
 	/* The recorder's own. memspy zeroes this part to hand the slot to another thread. */
@@ -190,8 +206,10 @@ struct recorder_slot {
 		uint32_t epoch;
 		uint32_t depth;
 		uint32_t anchor_count;
+		int32_t memo_credit;
 	} own;
 	uint64_t ring_mask;
+	uint64_t generation; /* of its shapes and memos */
 	uint32_t index;
 
 	RECORDER_LINE _Atomic uint64_t head;
@@ -210,6 +228,8 @@ struct recorder_slot {
 	struct recorder_frame fresh_frames[RECORDER_MAX_FRAMES];
 	struct recorder_anchor anchors[RECORDER_MAX_ANCHORS];
 	struct recorder_anchor fresh_anchors[RECORDER_MAX_ANCHORS];
+	RECORDER_LINE struct recorder_shape shapes[1 << RECORDER_SHAPE_BITS];
+	uint64_t memos[RECORDER_MEMOS];
 
 	/* An event that starts near the end runs on, into RECORDER_MAX_EVENT_BYTES behind the ring. */
 	RECORDER_LINE uint8_t ring[];
@@ -246,7 +266,7 @@ enum recorder_stamps { STAMPS_NONE, STAMPS_CLOCK, STAMPS_COUNTER };
 struct recorder_shared {
 	/* Read at every call, and seldom written. */
 	_Atomic uint32_t owner;      /* robust futex: memspy's thread id until it dies or leaves */
-	_Atomic uint32_t epoch;      /* rises when remembered stacks may be wrong */
+	_Atomic uint32_t epoch;      /* never 0; rises when remembered stacks may be wrong */
 	_Atomic uint32_t rule_count; /* a power of two; the table in use starts at that index of @rules */
 	_Atomic uint32_t stamps;     /* STAMPS_NONE while there is only one ring */
 	_Atomic uint32_t keyed_by_tid;

@@ -23,7 +23,8 @@ struct walk {
 	// stores.
 	uint32_t own_stack;
 	uint32_t memorable;
-	uint32_t inner; /* it goes on through other probed calls, and keeps the allocator's frames */
+	uint32_t hidden_words; /* that it has depended on, in frames which it has left out */
+	uint32_t inner;        /* it goes on through other probed calls, and keeps the allocator's frames */
 };
 
 static inline uint64_t word_at(remote_addr address)
@@ -113,6 +114,8 @@ static inline void walk_anchor(struct walk *walk, struct recorder_slot *slot, re
 		walk->memorable = false;
 	else if (walk->fresh)
 		slot->fresh_anchors[walk->fresh_anchors++] = (struct recorder_anchor){ at, value, walk->fresh };
+	else
+		walk->hidden_words++;
 }
 
 static inline bool walk_can_read(const struct walk *walk, remote_addr address)
@@ -201,6 +204,7 @@ static inline enum walk_end walk_outward(struct walk *walk, struct recorder_shar
 		slot->fresh_frames[walk->fresh] = (struct recorder_frame){ walk->sp, pc };
 		locations[walk->fresh] = rule.location;
 		walk->fresh += (walk->fresh | (rule.plumbing ^ 1U) | walk->inner) != 0;
+		walk->hidden_words += !walk->fresh;
 
 		remote_addr cfa = walk->sp + rule.offset;
 		if (rule.kind != RULE_FROM_SP) {
