@@ -168,6 +168,11 @@ static bool on_program_loaded(void *data, struct probes *probes, GError **error)
 	return false;
 }
 
+static void catch_up(void *session)
+{
+	session_drain(session, false);
+}
+
 static void on_waiting_call(void *data, const struct waiting_call *call)
 {
 	struct session *session = data;
@@ -292,7 +297,7 @@ static bool plan_probes(struct session *session, GError **error)
 		.sample_bytes = options->sample_bytes,
 		.seed = (options->seed >= 0 ? (uint64_t)options->seed : g_random_int()) << 32,
 		.tripwire = tripwire_of(options),
-		.client = { on_module_loaded, on_module_unloaded, on_program_loaded, on_waiting_call,
+		.client = { on_module_loaded, on_module_unloaded, on_program_loaded, catch_up, on_waiting_call,
 			    tripwire_trips, options->stop.functions->len ? tripwire_watches : NULL,
 			    options->leaks ? scan_before_exec : NULL, session },
 	};

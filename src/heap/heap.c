@@ -5,6 +5,12 @@
 
 enum { PREFETCH_DISTANCE = 12 };
 
+/** The block that an event is about. */
+struct place {
+	remote_addr address;
+	uint64_t hash;
+};
+
 static void make_indexes(struct heap *heap)
 {
 	for (size_t kind = 0; kind < HEAP_KINDS; kind++)
@@ -145,7 +151,7 @@ static struct live_block make_sample(struct heap *heap, uint32_t site, uint32_t 
 	return block;
 }
 
-static inline void allocate(struct heap *heap, const struct heap_lane *lane, uint32_t node, remote_addr address,
+static inline void allocate(struct heap *heap, const struct heap_lane *lane, uint32_t node, struct place place,
 			    uint64_t size_bytes)
 {
 	uint32_t site = stack_tree_node(&heap->stacks, node)->site;
@@ -154,9 +160,9 @@ static inline void allocate(struct heap *heap, const struct heap_lane *lane, uin
 	size_bytes = MIN(size_bytes, MAX_BLOCK_BYTES);
 	struct live_block block =
 		G_UNLIKELY(heap->setup.sample_bytes)
-			? make_sample(heap, site, lane->thread, address, size_bytes)
-			: block_make(heap, HEAP_MALLOC, site, lane->thread, address, size_bytes, 1);
-	struct live_block replaced = live_table_put(&heap->live, address, block);
+			? make_sample(heap, site, lane->thread, place.address, size_bytes)
+			: block_make(heap, HEAP_MALLOC, site, lane->thread, place.address, size_bytes, 1);
+	struct live_block replaced = live_table_put_hashed(&heap->live, place.address, place.hash, block);
 	if (G_UNLIKELY(replaced.cohort)) {
 		heap->totals[HEAP_MALLOC].unseen_frees++;
 		end_block(heap, 0, replaced);
@@ -172,11 +178,9 @@ static inline void release(struct heap *heap, const struct heap_lane *lane, remo
 	}
 }
 
-static void begin_resize(struct heap *heap, const struct heap_lane *lane, remote_addr address)
+static void begin_resize(struct heap *heap, const struct heap_lane *lane, remote_addr address,
+			 struct live_block block)
 {
-	struct live_block block = live_table_take(&heap->live, address);
-	if (!block.cohort)
-		return;
 	struct thread_record *thread = thread_at(heap, lane->thread);
 	if (G_UNLIKELY(thread->pending_count == MAX_PENDING_RESIZES)) {
 		// Its return was never reported, since it was inside another probed call.
@@ -199,79 +203,96 @@ static inline struct live_block take_pending(struct thread_record *thread, remot
 	return (struct live_block){ 0 };
 }
 
-static inline remote_addr result_of(const struct raw_event *event)
-{
-	return event->args[event->spec->arg_count + (event->spec->pointee_arg != NO_ARG)];
-}
-
-static inline void apply_return(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
-				uint32_t node)
+/** Returns whether the call has given a block at @place. */
+static inline bool end_resize(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
+			      struct place *place, uint64_t size_bytes)
 {
 	const struct signature *signature = signature_of(event->spec);
-	remote_addr result = result_of(event);
-	uint64_t size_bytes = spec_size(event->spec, event->args);
-	if (signature->operation != OP_ALLOC) {
-		remote_addr old = event_arg(event, signature->block);
-		if (signature->operation == OP_RESIZE) {
-			struct live_block block = take_pending(thread_at(heap, lane->thread), old);
-			if (result || size_bytes == 0 || signature->null_frees)
-				release(heap, lane, old, block);
-			else if (block.cohort && (block = live_table_put(&heap->live, old, block)).cohort)
-				end_block(heap, 0, block);
-		} else if (result && result >= size_bytes) {
-			release(heap, lane, old, live_table_take(&heap->live, old));
-			result = old;
-		} else {
-			result = 0;
-		}
+	remote_addr old = event_arg(event, signature->block);
+	if (signature->operation == OP_RESIZE) {
+		struct live_block block = take_pending(thread_at(heap, lane->thread), old);
+		if (place->address || size_bytes == 0 || signature->null_frees)
+			release(heap, lane, old, block);
+		else if (block.cohort && (block = live_table_put(&heap->live, old, block)).cohort)
+			end_block(heap, 0, block);
+		return true;
 	}
-	if (G_LIKELY(result))
-		allocate(heap, lane, node, result, size_bytes);
+	if (!place->address || place->address < size_bytes)
+		return false;
+	release(heap, lane, old, live_table_take(&heap->live, old));
+	*place = (struct place){ old, live_hash(old) };
+	return true;
 }
 
-static inline void apply(struct heap *heap, const struct raw_event *event, uint32_t location_count)
+__attribute__((noinline)) static void apply_rare(struct heap *heap, const struct raw_event *event,
+						 uint32_t location_count)
 {
-	if (G_UNLIKELY(event->kind >= EVENT_LANE_OPENS)) {
-		if (event->kind == EVENT_LANE_OPENS)
-			threads_open_lane(heap, event->lane, (uint32_t)event->args[0]);
-		else
-			threads_close_lane(heap, event->lane, (const char *)event->args);
-		return;
-	}
-	struct heap_lane *lane = heap->lanes->pdata[event->lane];
-	const struct signature *signature = signature_of(event->spec);
-	if (G_UNLIKELY(signature->spec.inner)) {
+	if (event->kind == EVENT_LANE_OPENS) {
+		threads_open_lane(heap, event->lane, (uint32_t)event->args[0]);
+	} else if (event->kind == EVENT_LANE_CLOSES) {
+		threads_close_lane(heap, event->lane, (const char *)event->args);
+	} else {
+		struct heap_lane *lane = heap->lanes->pdata[event->lane];
 		uint32_t node = event->kind == EVENT_RETURN ? follow_stack(heap, lane, event, location_count)
 							    : STACK_ROOT;
-		(signature->pool ? pools_apply : mappings_apply)(heap, event, lane, node);
-	} else if (event->kind == EVENT_RETURN) {
-		apply_return(heap, event, lane, follow_stack(heap, lane, event, location_count));
-	} else if (signature->operation == OP_FREE || G_UNLIKELY(heap->setup.sample_bytes)) {
-		// The return of a realloc() that is no sample is not reported.
-		remote_addr address = event_arg(event, signature->block);
-		release(heap, lane, address, live_table_take(&heap->live, address));
-	} else {
-		begin_resize(heap, lane, event_arg(event, signature->block));
+		(signature_of(event->spec)->pool ? pools_apply : mappings_apply)(heap, event, lane, node);
 	}
 }
 
-static inline void prefetch_block(const struct heap *heap, const struct raw_event *event)
+static inline bool is_rare(const struct raw_event *event)
 {
-	if (G_LIKELY(event->kind <= EVENT_RETURN))
-		live_table_prefetch(&heap->live,
-				    event->args[event->kind == EVENT_RETURN ? event->spec->arg_count : 0]);
+	return G_UNLIKELY(event->kind >= EVENT_LANE_OPENS || event->spec->inner);
 }
 
-void heap_apply(struct heap *heap, const struct raw_event *events, size_t count, uint64_t now_ms)
+static inline void apply(struct heap *heap, const struct raw_event *event, struct place place,
+			 uint32_t location_count)
+{
+	struct heap_lane *lane = heap->lanes->pdata[event->lane];
+	uint8_t operation = signature_of(event->spec)->operation;
+	if (event->kind == EVENT_RETURN) {
+		uint32_t node = follow_stack(heap, lane, event, location_count);
+		uint64_t size_bytes = spec_size(event->spec, event->args);
+		if ((G_LIKELY(operation == OP_ALLOC) || end_resize(heap, event, lane, &place, size_bytes)) &&
+		    G_LIKELY(place.address))
+			allocate(heap, lane, node, place, size_bytes);
+		return;
+	}
+	struct live_block block = live_table_take_hashed(&heap->live, place.address, place.hash);
+	// The return of a realloc() that is no sample is not reported.
+	if (G_LIKELY(operation == OP_FREE) || heap->setup.sample_bytes)
+		release(heap, lane, place.address, block);
+	else if (block.cohort)
+		begin_resize(heap, lane, place.address, block);
+}
+
+static inline struct place place_of(const struct heap *heap, const struct raw_event *event)
+{
+	const struct probe_spec *spec = event->spec;
+	remote_addr address = is_rare(event)
+				      ? 0
+				      : event->args[event->kind == EVENT_RETURN
+							    ? spec->arg_count + (spec->pointee_arg != NO_ARG)
+							    : signature_of(spec)->block - ARG0];
+	struct place place = { address, live_hash(address) };
+	live_table_prefetch(&heap->live, place.hash);
+	return place;
+}
+
+__attribute__((flatten)) void heap_apply(struct heap *heap, const struct raw_event *events, size_t count,
+					 uint64_t now_ms)
 {
 	heap->now_ms = now_ms;
 	uint32_t location_count = catalog_location_count(heap->catalog);
+	struct place places[EVENT_BATCH];
 	for (size_t i = 0; i < MIN(count, PREFETCH_DISTANCE); i++)
-		prefetch_block(heap, &events[i]);
+		places[i] = place_of(heap, &events[i]);
 	for (size_t i = 0; i < count; i++) {
 		if (i + PREFETCH_DISTANCE < count)
-			prefetch_block(heap, &events[i + PREFETCH_DISTANCE]);
-		apply(heap, &events[i], location_count);
+			places[i + PREFETCH_DISTANCE] = place_of(heap, &events[i + PREFETCH_DISTANCE]);
+		if (is_rare(&events[i]))
+			apply_rare(heap, &events[i], location_count);
+		else
+			apply(heap, &events[i], places[i], location_count);
 	}
 }
 

@@ -12,7 +12,7 @@
 enum {
 	LIVE_DIRECTORY_BITS = 10,
 	LIVE_SHARD_BITS = 20,
-	LIVE_NEAR_BITS = 8,
+
 	LIVE_HOME_SHIFT = 32 - LIVE_DIRECTORY_BITS
 };
 
@@ -58,10 +58,8 @@ const struct live_entry *live_table_slice(const struct live_table *table, struct
 static inline uint64_t live_hash(remote_addr address)
 {
 	// One multiplication leaves the middle bits in step for addresses that are a fixed stride apart.
-	uint64_t mixed = ((address & LIVE_VALUE_MASK) >> LIVE_NEAR_BITS) * 0x9e3779b97f4a7c15;
-	// Neighbours are often made and freed together, so they get neighbouring entries, in one cache line.
-	return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93 +
-	       (address % (1 << LIVE_NEAR_BITS) >> 5 << LIVE_HOME_SHIFT);
+	uint64_t mixed = (address & LIVE_VALUE_MASK) * 0x9e3779b97f4a7c15;
+	return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
 }
 
 static inline struct live_shard *live_shard_of(const struct live_table *table, uint64_t hash)
@@ -74,9 +72,8 @@ static inline uint32_t live_home(const struct live_shard *shard, uint64_t hash)
 	return (uint32_t)(hash >> LIVE_HOME_SHIFT) & shard->mask;
 }
 
-static inline void live_table_prefetch(const struct live_table *table, remote_addr address)
+static inline void live_table_prefetch(const struct live_table *table, uint64_t hash)
 {
-	uint64_t hash = live_hash(address);
 	const struct live_shard *shard = live_shard_of(table, hash);
 	// gcc 12 takes a function that only has __builtin_prefetch() for one with no effect, and drops calls to
 	// it.
@@ -109,10 +106,9 @@ static inline struct live_block live_table_get(const struct live_table *table, r
 }
 
 /** Returns the block that was there, whose cohort is 0 if there was none. */
-static inline struct live_block live_table_put(struct live_table *table, remote_addr address,
-					       struct live_block block)
+static inline struct live_block live_table_put_hashed(struct live_table *table, remote_addr address,
+						      uint64_t hash, struct live_block block)
 {
-	uint64_t hash = live_hash(address);
 	struct live_shard *shard = live_shard_of(table, hash);
 	struct live_entry *entry = live_shard_find(shard, address, hash);
 	struct live_block before = live_entry_block(entry);
@@ -124,9 +120,9 @@ static inline struct live_block live_table_put(struct live_table *table, remote_
 }
 
 /** Removes and returns the block at @address, whose cohort is 0 if there is none. */
-static inline struct live_block live_table_take(struct live_table *table, remote_addr address)
+static inline struct live_block live_table_take_hashed(struct live_table *table, remote_addr address,
+						       uint64_t hash)
 {
-	uint64_t hash = live_hash(address);
 	struct live_shard *shard = live_shard_of(table, hash);
 	struct live_entry *entries = shard->entries.base;
 	struct live_entry *entry = live_shard_find(shard, address, hash);
@@ -144,4 +140,15 @@ static inline struct live_block live_table_take(struct live_table *table, remote
 	entries[hole] = (struct live_entry){ 0 };
 	shard->room++;
 	return block;
+}
+
+static inline struct live_block live_table_put(struct live_table *table, remote_addr address,
+					       struct live_block block)
+{
+	return live_table_put_hashed(table, address, live_hash(address), block);
+}
+
+static inline struct live_block live_table_take(struct live_table *table, remote_addr address)
+{
+	return live_table_take_hashed(table, address, live_hash(address));
 }

@@ -156,13 +156,12 @@ static void open_call(struct probes *probes, pid_t tid, const struct arch_regs *
 	    call.return_address == breaks->return_trap)
 		return;
 	bool continues = drop_dead_calls(probes, thread, &call, id);
-	const struct unwind_start start = { call.caller_sp,
-					    call.return_address,
-					    arch_kept_of(regs),
-					    open_call_at(thread, 0),
-					    thread->open_calls->len,
-					    spec->inner,
-					    0 };
+	const struct unwind_start start = { .caller_sp = call.caller_sp,
+					    .return_address = call.return_address,
+					    .kept = arch_kept_of(regs),
+					    .open_calls = open_call_at(thread, 0),
+					    .open_call_count = thread->open_calls->len,
+					    .inner = spec->inner };
 	const struct unwound_stack *stack = unwinder_walk(probes->unwinder, &start);
 	call.enclosure = (struct enclosure){ probe_by_id(probes, id)->marker, spec->nesting,
 					     spec->may_throw && !spec->inner

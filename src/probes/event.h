@@ -77,6 +77,7 @@ struct raw_event {
 	uint16_t kept;
 	uint16_t fresh;
 	uint8_t kind;
+	bool is_copy; /* @frames is a recorder_copy, which no event is once it has been read */
 };
 
 enum { EVENT_BATCH = 128, MAX_LANES = RECORDER_MAX_SLOTS };

@@ -229,7 +229,7 @@ static bool map_all(struct probes *probes, struct injection *injection, GPtrArra
 		probes->channel = channel_open(probes->target, injection, probes->changes, error);
 		if (!probes->channel)
 			return false;
-		probes->stream = stream_new(probes->channel, probes->target, probes->table);
+		probes->stream = stream_new(probes->channel, probes->target, probes->unwinder, probes->table);
 		unwinder_add_own_code(probes->unwinder, channel_code(probes->channel));
 		brief_recorder(probes);
 	}

@@ -35,6 +35,8 @@ struct probes_client {
 	void (*module_unloaded)(void *data, const struct loaded_module *module);
 	/** The program and the libraries that it starts with are loaded. Called once. */
 	bool (*program_loaded)(void *data, struct probes *probes, GError **error);
+	/** Reads all events up to now. */
+	void (*catch_up)(void *data);
 	/** For a probe that waits. The call's own return is not among the events yet. */
 	void (*look)(void *data, const struct waiting_call *call);
 	/** The call's return is among the events. If this is true, the process is to be left stopped there. */

@@ -12,6 +12,9 @@
 /** How far above its outermost frame a stack's own end can be: thread-local data, or arguments and environment.
  */
 enum { MAX_STACK_CAP_BYTES = 4 << 20 };
+/** An entry point may take the arguments off the stack. Beyond that they, and the environment, are not worth
+ * copying. */
+enum { ENTRY_SLACK_BYTES = 128 };
 
 static bool check_policy(const struct seccomp_policy *policy, GError **error)
 {
@@ -121,7 +124,10 @@ static bool answer_probe(struct probes *probes, const struct recorder_slot *slot
 		ok = !client->trips(client->data, &call) || catch_in_recorder(probes, call.tid, ask, error);
 	} else {
 		probes->loader_calls += spec == &loader_spec;
-		if (spec != &loader_spec)
+		// A copied stack must be walked before any of its code is unloaded.
+		if (spec == &loader_spec)
+			client->catch_up(client->data);
+		else
 			client->look(client->data, &call);
 		ok = (spec != &loader_spec && !probes->has_additions) || probes_follow_loader(probes, error);
 	}
@@ -140,7 +146,9 @@ static remote_addr own_stack_end(const struct probes *probes, struct remote_rang
 		if (strcmp(list->rows[i].path, "[stack]") == 0)
 			first_stack_end = list->rows[i].range.end;
 	// A stack that pthread_create() has made lies just below the thread's control block.
-	const remote_addr ends[] = { first_stack_end, thread_pointer };
+	const remote_addr ends[] = { MIN(first_stack_end,
+					 proc_first_sp(target_tid(probes->target)) + ENTRY_SLACK_BYTES),
+				     first_stack_end, thread_pointer };
 	for (size_t i = 0; i < G_N_ELEMENTS(ends); i++)
 		if (ends[i] >= walked.end && ends[i] - walked.end < MAX_STACK_CAP_BYTES &&
 		    target_can_read(probes->target, (struct remote_range){ walked.start, ends[i] }))

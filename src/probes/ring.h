@@ -54,16 +54,17 @@ static inline int ring_take(struct ring_reader *ring, const struct event_shape *
 		return -1;
 	const struct event_shape *shape = &shapes[header.probe];
 	size_t fixed = shape->words[header.returned];
-	uint64_t size_bytes = (1 + header.stamped + fixed + (header.fresh + 1U) / 2) * sizeof *words;
+	uint64_t size_bytes = (1U + header.fixed_words + (header.fresh + 1U) / 2) * sizeof *words;
 	uint32_t depth = (uint32_t)header.kept + header.fresh;
-	if (!fixed || size_bytes > ring->end - ring->position || header.kept > ring->depth ||
-	    depth > RECORDER_STACK_CAPACITY)
+	if (!fixed || header.fixed_words != header.stamped + fixed || size_bytes > ring->end - ring->position ||
+	    header.kept > ring->depth || depth > RECORDER_STACK_CAPACITY)
 		return -1;
 	ring->depth = header.returned && !(header.memo & MEMO_RECALLS) ? depth : ring->depth;
 	ring->position += size_bytes;
 	event->spec = shape->spec;
 	event->args = words + 1 + header.stamped;
 	event->frames = (const uint32_t *)(event->args + fixed);
+	event->is_copy = header.is_copy;
 	event->memo = header.memo;
 	event->kept = header.kept;
 	event->fresh = header.fresh;

@@ -28,6 +28,7 @@ struct stream {
 	struct channel *channel;
 	struct recorder_shared *shared;
 	struct target *target;
+	struct unwinder *unwinder;
 	GArray *probes;
 	GArray *shapes;
 	GPtrArray *lanes;
@@ -38,13 +39,15 @@ struct stream {
 	uint64_t malformed;
 };
 
-struct stream *stream_new(struct channel *channel, struct target *target, GArray *probes)
+struct stream *stream_new(struct channel *channel, struct target *target, struct unwinder *unwinder,
+			  GArray *probes)
 {
 	struct stream *stream = g_new(struct stream, 1);
 	*stream = (struct stream){
 		.channel = channel,
 		.shared = channel_shared(channel),
 		.target = target,
+		.unwinder = unwinder,
 		.probes = probes,
 		.shapes = g_array_new(FALSE, FALSE, sizeof(struct event_shape)),
 		.lanes = g_ptr_array_new_with_free_func(g_free),
@@ -209,6 +212,33 @@ static void give_back_room(struct stream *stream)
 	g_ptr_array_set_size(stream->lent, 0);
 }
 
+/** Puts the locations of the copied stack in its place in the ring. False if the call is not to be reported. */
+static bool walk_copy(struct stream *stream, struct raw_event *event)
+{
+	const struct recorder_copy *copy = (const void *)event->frames;
+	size_t size_bytes = event->fresh * sizeof *event->frames;
+	if (size_bytes < sizeof *copy) {
+		stream->malformed++;
+		return false;
+	}
+	remote_addr start = copy->start;
+	const struct unwound_stack *stack =
+		unwinder_walk(stream->unwinder,
+			      &(struct unwind_start){ .caller_sp = start + sizeof start,
+						      .kept = copy->kept,
+						      .inner = event->spec->inner,
+						      .copy = (const uint8_t *)copy->words,
+						      .copied = { start, start + size_bytes - sizeof *copy } });
+	uint32_t *locations = (uint32_t *)event->frames;
+	memcpy(locations, stack->locations, MIN(stack->count, event->fresh) * sizeof *locations);
+	// Only CFI that goes round in circles finds more frames than there are words.
+	if (stack->count > event->fresh)
+		locations[event->fresh - 1] = LOCATION_UNWINDING_FAILED;
+	event->fresh = (uint16_t)MIN(stack->count, event->fresh);
+	event->is_copy = false;
+	return !stack->nested;
+}
+
 /** Takes the events of @lane up to the stamp @limit, and at least one. */
 static size_t take_run(struct stream *stream, struct lane *lane, uint64_t limit, struct raw_event *events,
 		       size_t count)
@@ -223,6 +253,11 @@ static size_t take_run(struct stream *stream, struct lane *lane, uint64_t limit,
 		id = ring_take(&ring, shapes, stream->shapes->len, event);
 		if (id < 0)
 			break;
+		if (G_UNLIKELY(event->is_copy)) {
+			ring.depth = 0;
+			if (!walk_copy(stream, event))
+				continue;
+		}
 		event->lane = lane->index;
 		probes[id].returns += event->kind == EVENT_RETURN;
 		if (G_UNLIKELY(event->spec->changes_mappings))

@@ -5,11 +5,13 @@
 #pragma once
 
 #include "probes/channel.h"
+#include "probes/unwind.h"
 
 struct stream;
 
 /** @probes holds `struct probe`s by id, and may grow. */
-struct stream *stream_new(struct channel *channel, struct target *target, GArray *probes);
+struct stream *stream_new(struct channel *channel, struct target *target, struct unwinder *unwinder,
+			  GArray *probes);
 void stream_free(struct stream *stream);
 
 /** As probes_read(). */

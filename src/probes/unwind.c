@@ -39,6 +39,7 @@ struct unwinder {
 	GHashTable *known; /* pc to struct known_pc */
 	GArray *own_code;
 	struct remote_range window;
+	const uint8_t *copy; /* of the window; NULL if that is in @window_bytes, and can move */
 	uint8_t window_bytes[WINDOW_BYTES];
 	struct unwound_stack stack;
 };
@@ -249,7 +250,8 @@ static bool is_code(struct unwinder *unwinder, remote_addr pc)
 		return true;
 	const struct mapping *row = maps_find(space_maps(unwinder->space), pc);
 	bool plain_data = row && row->readable && (row->path[0] == '[' || space_module_at(unwinder->space, pc));
-	return !plain_data && target_can_read(unwinder->target, (struct remote_range){ pc, pc + 1 }) &&
+	return !plain_data && target_state(unwinder->target) == TARGET_ALIVE &&
+	       target_can_read(unwinder->target, (struct remote_range){ pc, pc + 1 }) &&
 	       space_refresh(unwinder->space, NULL) && is_executable(unwinder, pc);
 }
 
@@ -291,6 +293,8 @@ static bool read_word(void *data, remote_addr address, uint64_t *word)
 	struct unwinder *unwinder = data;
 	struct remote_range *window = &unwinder->window;
 	if (!range_contains(*window, address) || window->end - address < sizeof *word) {
+		if (unwinder->copy)
+			return false;
 		// A frame's saved registers lie a little below its return address.
 		remote_addr start = MAX(align_down(address, ARCH_PAGE_BYTES), align_down(address, 256) - 256);
 		*window = (struct remote_range){ start, start + target_read_some(unwinder->target, start,
@@ -299,7 +303,8 @@ static bool read_word(void *data, remote_addr address, uint64_t *word)
 		if (!range_contains(*window, address) || window->end - address < sizeof *word)
 			return false;
 	}
-	memcpy(word, unwinder->window_bytes + (address - window->start), sizeof *word);
+	memcpy(word, (unwinder->copy ? unwinder->copy : unwinder->window_bytes) + (address - window->start),
+	       sizeof *word);
 	return true;
 }
 
@@ -421,7 +426,8 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 		.inner = start->inner,
 	};
 	arch_kept_to_dwarf(&start->kept, walk.regs);
-	unwinder->window = (struct remote_range){ 0 };
+	unwinder->window = start->copied;
+	unwinder->copy = start->copy;
 	stack->count = 0;
 	stack->nested = stack->watched = false;
 	stack->top = start->caller_sp;
@@ -456,6 +462,7 @@ bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *
 	struct walk walk = { .exact = true };
 	arch_regs_to_dwarf(regs, walk.regs);
 	unwinder->window = (struct remote_range){ 0 };
+	unwinder->copy = NULL;
 	bool found = false;
 	for (int depth = 0; depth < MAX_EXIT_FRAMES; depth++) {
 		const struct known_pc *known = learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);

@@ -38,6 +38,8 @@ struct unwind_start {
 	size_t open_call_count;
 	bool inner;           /* as in its probe_spec */
 	uint32_t frame_limit; /* 0 for the whole stack */
+	const uint8_t *copy;  /* if not NULL, this is read in place of the target */
+	struct remote_range copied;
 };
 
 struct unwound_stack {
@@ -64,5 +66,5 @@ void unwinder_forget(struct unwinder *unwinder, struct remote_range range);
 /** If the stopped thread is inside exit() or its kin, gives the registers of the frame that called that. */
 bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *regs,
 			     uint64_t caller[ARCH_DWARF_REGS]);
-/** The thread must not be running. The result is good until the next walk. */
+/** Unless there is a copy, the thread must not be running. The result is good until the next walk. */
 const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struct unwind_start *start);

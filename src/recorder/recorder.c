@@ -116,6 +116,7 @@ void recorder_enter(uint64_t tag_word, const uint64_t *args)
 	union recorder_event event = { .probe = tag.probe };
 	uint64_t *start = event_start(slot);
 	const uint64_t *end = event_fill(shared, start, &event, tag, args);
+	event.fixed_words = (uint64_t)(end - start - 1);
 	event_publish(slot, start, event, end);
 	slot_release(slot);
 }
@@ -157,9 +158,36 @@ __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *s
 	slot->own.depth = 0;
 	if (answer->own_stack.end)
 		slot->own.stack = answer->own_stack;
+
 	for (uint32_t i = 0; i < answer->count; i++)
 		locations[i] = answer->locations[i];
 	return answer->nested ? -1 : (int)answer->count;
+}
+
+/** Copies the stack into the ring. Returns its size as a number of locations, or 0 if the thread has to ask. */
+__attribute__((noinline)) static int copy_stack(struct recorder_shared *shared, struct recorder_slot *slot,
+						const struct returning *call, struct recorder_copy *copy)
+{
+	remote_addr start = call->caller_sp - 8;
+	uint64_t count = (slot->own.stack.end - start) / 8;
+	// These need the answer at once. So does a call that memspy would otherwise get many more copies of.
+	if (peek(slot->tail) >= slot->own.copies_until)
+		slot->own.unread_copies = 0;
+	if (call->tag.sampled || shared->has_tripwire ||
+	    slot->own.unread_copies == RECORDER_MAX_UNREAD_COPIES ||
+	    !range_contains(slot->own.stack, call->caller_sp) ||
+	    count > (RECORDER_MAX_FRAMES * sizeof(uint32_t) - sizeof *copy) / 8)
+		return 0;
+	// A handler's stack may be an array in some frame, with the frames that it has interrupted below it.
+	if (arch_may_hold_signal_frame(start, slot->own.stack.end))
+		return 0;
+	copy->start = start;
+	copy->kept = call->state->kept;
+	arch_copy_words(copy->words, (const uint64_t *)start, count);
+	slot->own.depth = 0;
+	slot->own.unread_copies++;
+	slot->own.copies_until = slot->own.position + 1;
+	return (int)((sizeof *copy + 8 * count) / sizeof(uint32_t));
 }
 
 static inline uint64_t size_of(const struct returning *call)
@@ -203,8 +231,10 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 		event->kept = (uint16_t)walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
-		fresh = stack_from_memspy(shared, slot, call, locations);
-		*has_asked = true;
+		fresh = copy_stack(shared, slot, call, (struct recorder_copy *)locations);
+		event->is_copy = fresh != 0;
+		*has_asked = !fresh;
+		fresh = fresh ? fresh : stack_from_memspy(shared, slot, call, locations);
 	}
 	event->fresh = (uint16_t)fresh;
 	return fresh >= 0;
@@ -242,7 +272,10 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 	if (likely(find_stack(shared, slot, &call, &event, (uint32_t *)word, &has_asked))) {
 		if (unlikely(tag.sampled) && word[-1])
 			sampling_remember(&shared->sampling, word[-1]);
+		event.fixed_words = (uint64_t)(word - start - 1);
 		event_publish(slot, start, event, word + (event.fresh + 1) / 2);
+		if (unlikely(event.is_copy))
+			slot_ring_doorbell(shared);
 		if (unlikely(shared->has_tripwire) &&
 		    (trips(shared, &call) || (has_asked && slot->answer.trips)))
 			ask_at_return(shared, slot, QUESTION_TRIPWIRE, &call);

@@ -31,6 +31,8 @@ static inline size_t recorder_hint_index(uint64_t key)
 	return (key * 0x9e3779b97f4a7c15) >> (64 - RECORDER_HINT_BITS);
 }
 
+void slot_ring_doorbell(struct recorder_shared *shared);
+
 /* Each of these may wait for memspy, and fails if it has gone or stalled. */
 
 /** Finds or takes a slot for the thread with @key that no interrupted call is using. */

@@ -22,6 +22,7 @@ enum {
 	RECORDER_SHAPE_BITS = 9,
 	RECORDER_SHAPE_PLACES = 116,
 	RECORDER_MEMO_BITS = 12,
+	RECORDER_MAX_UNREAD_COPIES = 32,
 	RECORDER_SPINS = 1500,
 	RECORDER_WAIT_MS = 5,
 	RECORDER_BACKOFF_MS = 120,
@@ -123,18 +124,29 @@ static inline size_t recorder_stack_page_index(remote_addr address)
 /**
  * An event is this word; a stamp if @stamped; the arguments; and, if @returned, the result, the pointee if the
  * probe has one, and @fresh 32-bit locations, innermost first, padded to a word. Its stack is the outermost
- * @kept frames of the ring's previous stack, then those; or else, if @memo recalls one, that.
+ * @kept frames of the ring's previous stack, then those; or else, if @memo recalls one, that. With @is_copy, a
+ * recorder_copy takes the place of the locations.
  */
 union recorder_event {
 	uint64_t word;
 	struct {
-		uint16_t probe : 12;
-		uint16_t returned : 1;
-		uint16_t stamped : 1;
-		uint16_t memo;
-		uint16_t kept;
-		uint16_t fresh;
+		uint64_t probe : 12;
+		uint64_t returned : 1;
+		uint64_t stamped : 1;
+		uint64_t is_copy : 1;
+		uint64_t : 1;
+		uint64_t memo : 16;
+		uint64_t kept : 13;
+		uint64_t fixed_words : 6; /* between the header and the locations */
+		uint64_t fresh : 13;
 	};
+};
+
+/** A stack that memspy is to walk later, so that the thread need not wait. */
+struct recorder_copy {
+	remote_addr start;
+	struct arch_kept_regs kept;
+	uint64_t words[]; /* from the return address on */
 };
 
 /** A memo is 0, or one of these with an index under which the ring keeps a stack. A stack that is recalled does
@@ -203,6 +215,8 @@ struct recorder_slot {
 		uint64_t position;
 		uint64_t room_until;
 		struct remote_range stack;
+		uint64_t copies_until; /* a position inside the last event with a copy */
+		uint32_t unread_copies;
 		uint32_t epoch;
 		uint32_t depth;
 		uint32_t anchor_count;

@@ -11,7 +11,7 @@ struct patience {
 	uint32_t slept_ms;  /* in all */
 };
 
-static void ring_doorbell(struct recorder_shared *shared)
+void slot_ring_doorbell(struct recorder_shared *shared)
 {
 	publish(shared->ringer_processor, arch_processor());
 	shared->doorbell++;
@@ -51,7 +51,7 @@ static inline bool wait_until(struct recorder_shared *shared, struct recorder_sl
 {
 	if (shared->stalled_at == shared->heartbeat)
 		return false;
-	ring_doorbell(shared);
+	slot_ring_doorbell(shared);
 	uint32_t spins = peek(shared->memspy_processor) == arch_processor() ? 0 : RECORDER_SPINS;
 	for (uint32_t spin = 0; spin < spins && !holds(slot); spin++)
 		arch_spin_hint();
@@ -96,7 +96,7 @@ bool slot_make_room(struct recorder_shared *shared, struct recorder_slot *slot)
 	if (!has_room(slot) && !wait_until(shared, slot, has_room))
 		return false;
 	if (slot->own.position - slot->tail >= stretch && shared->sleeping)
-		ring_doorbell(shared);
+		slot_ring_doorbell(shared);
 	uint64_t next_look = slot->own.position + stretch;
 	uint64_t limit = room_until(slot);
 	slot->own.room_until = next_look < limit ? next_look : limit;
@@ -169,7 +169,7 @@ struct recorder_slot *slot_find(struct recorder_shared *shared, uint64_t key, ui
 		if (slot)
 			break;
 		shared->wants_slots = true;
-		ring_doorbell(shared);
+		slot_ring_doorbell(shared);
 		if (!wait_a_little(shared, &shared->slot_count, count, &patience))
 			return NULL;
 	}

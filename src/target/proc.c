@@ -238,12 +238,23 @@ void maps_free(struct maps *list)
 	g_free(list);
 }
 
+static uint64_t stat_number(pid_t pid, int fields_after_name)
+{
+	g_autofree char *text = proc_read(pid, "stat", NULL);
+	const char *at = text ? strrchr(text, ')') : NULL;
+	for (int field = 0; at && field < fields_after_name; field++)
+		at = strchr(at + 1, ' ');
+	return at ? strtoull(at, NULL, 10) : 0;
+}
+
 uint64_t proc_faults(pid_t pid, bool of_children)
 {
 	enum { FAULTS_AFTER_NAME = 8 };
-	g_autofree char *text = proc_read(pid, "stat", NULL);
-	const char *at = text ? strrchr(text, ')') : NULL;
-	for (int field = 0; at && field < FAULTS_AFTER_NAME + of_children; field++)
-		at = strchr(at + 1, ' ');
-	return at ? strtoull(at, NULL, 10) : 0;
+	return stat_number(pid, FAULTS_AFTER_NAME + of_children);
+}
+
+remote_addr proc_first_sp(pid_t tid)
+{
+	enum { START_STACK_AFTER_NAME = 26 };
+	return stat_number(tid, START_STACK_AFTER_NAME);
 }

@@ -67,3 +67,5 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(maps, maps_free)
 
 /** The minor page faults of a process, or of the children that it has waited for. */
 uint64_t proc_faults(pid_t pid, bool of_children);
+/** The stack pointer with which its program began. */
+remote_addr proc_first_sp(pid_t tid);

@@ -101,6 +101,21 @@ static inline void arch_prefetch_for_write(const void *address)
 	__asm__ volatile("prefetchw (%0)" : : "r"(address));
 }
 
+static inline void arch_copy_words(uint64_t *to, const uint64_t *from, uint64_t count)
+{
+	uint64_t size_bytes = count * sizeof *to;
+	__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size_bytes) : : "memory");
+}
+
+/** The kernel marks the vector state of each signal frame, at this place in a 64-byte line. */
+static inline int arch_may_hold_signal_frame(uint64_t start, uint64_t end)
+{
+	for (uint64_t at = ((start + 63) & ~63ULL) + 16; at + sizeof(uint32_t) <= end; at += 64)
+		if (*(const uint32_t *)at == 0x46505853)
+			return 1;
+	return 0;
+}
+
 static inline long arch_syscall(long number, long a, long b, long c, long d)
 {
 	register long r10 __asm__("r10") = d;
