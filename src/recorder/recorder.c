@@ -274,7 +274,7 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 			sampling_remember(&shared->sampling, word[-1]);
 		event.fixed_words = (uint64_t)(word - start - 1);
 		event_publish(slot, start, event, word + (event.fresh + 1) / 2);
-		if (unlikely(event.is_copy))
+		if (unlikely(event.is_copy) && slot->own.unread_copies == RECORDER_COPIES_TO_RING)
 			slot_ring_doorbell(shared);
 		if (unlikely(shared->has_tripwire) &&
 		    (trips(shared, &call) || (has_asked && slot->answer.trips)))
