@@ -42,7 +42,11 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 					 .waits = spec->waits,
 					 .waits_at_return = spec->waits_at_return,
 					 .inner = spec->inner,
-					 .sampled = sampled };
+					 .sampled = sampled,
+					 .plain = !sampled && !spec->inner && !spec->waits &&
+						  !spec->waits_at_return && !probes->setup.tripwire.is_set &&
+						  (!spec->at_entry ||
+						   (spec->needed_arg == ARG0 && !spec->unless_arg)) };
 	struct arch_stub stub = {
 		.report = spec->waits      ? ARCH_REPORT_REGISTERS
 			  : spec->at_entry ? ARCH_REPORT_ARGS

@@ -48,18 +48,12 @@ static inline uint32_t memo_index(uint64_t hash)
 	return (uint32_t)(hash >> (64 - RECORDER_MEMO_BITS));
 }
 
-static inline bool memo_is_resting(struct recorder_slot *slot)
+/** The event's memo if memspy has been sent the stack at @sp, or 0. */
+static inline uint32_t memo_recall(struct recorder_slot *slot, uint32_t probe, remote_addr sp)
 {
-	if (likely(slot->own.memo_credit > 0))
-		return false;
-	if (--slot->own.memo_credit == -MEMO_REST_CALLS)
-		slot->own.memo_credit = MEMO_MOST_MISSES;
-	return true;
-}
-
-/** The event's memo if memspy has been sent this stack, or 0. */
-static inline uint32_t memo_recall(struct recorder_slot *slot, struct memo_key key)
-{
+	if (unlikely(slot->own.memo_credit <= 0))
+		return 0;
+	const struct memo_key key = memo_key_of(slot, probe, sp);
 	const struct recorder_shape *shape = memo_shape(slot, key);
 	if (likely(shape->key == key.value && shape->sp == key.sp)) {
 		uint64_t hash = memo_hash(shape, key);
@@ -68,8 +62,15 @@ static inline uint32_t memo_recall(struct recorder_slot *slot, struct memo_key k
 			return MEMO_RECALLS | memo_index(hash);
 		}
 	}
-	slot->own.memo_credit--;
 	return 0;
+}
+
+/** Call for each stack that has had to be walked. */
+static inline bool memo_is_worth_storing(struct recorder_slot *slot)
+{
+	if (--slot->own.memo_credit == -MEMO_REST_CALLS)
+		slot->own.memo_credit = MEMO_MOST_MISSES;
+	return slot->own.memo_credit > 0;
 }
 
 /** Takes the slot's last stack, which is the one at @key. Returns the event's memo, or 0 if it does not fit. */

@@ -12,34 +12,58 @@ static void count_loss(struct recorder_shared *shared)
 		shared->lost_events++;
 }
 
-/** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
-static inline struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
+/** The slot that the thread with @key has used last, if it is not busy; or NULL. */
+static inline struct recorder_slot *slot_at_hand(struct recorder_shared *shared, uint64_t key)
 {
-	uint64_t key = recorder_key(unlikely(peek(shared->keyed_by_tid))
-					    ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
-					    : arch_thread_pointer());
 	// The first thread to allocate is often the only one, and need not wait for a hint to be loaded.
 	const struct recorder_seat *seat = shared->seats;
 	if (peek(seat->key) != key)
 		seat += peek(shared->hints[recorder_hint_index(key)]);
 	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
-	if (unlikely(peek(seat->key) != key || slot->own.busy_at))
-		slot = slot_find(shared, key, (uint64_t)call);
-	if (likely(slot)) {
-		slot->own.busy_at = (uint64_t)call;
-		atomic_signal_fence(memory_order_seq_cst);
-		if (likely(slot->own.position < slot->own.room_until) || slot_make_room(shared, slot))
-			return slot;
-		slot->own.busy_at = 0;
-	}
-	count_loss(shared);
-	return NULL;
+	return likely(peek(seat->key) == key && !slot->own.busy_at) ? slot : NULL;
+}
+
+/** Makes @slot busy until slot_release(). Returns whether its ring is known to have room. */
+static inline bool slot_occupy(struct recorder_slot *slot, const void *call)
+{
+	slot->own.busy_at = (uint64_t)call;
+	atomic_signal_fence(memory_order_seq_cst);
+	return likely(slot->own.position < slot->own.room_until);
 }
 
 static inline void slot_release(struct recorder_slot *slot)
 {
 	atomic_signal_fence(memory_order_seq_cst);
 	slot->own.busy_at = 0;
+}
+
+/** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
+static struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
+{
+	uint64_t key = recorder_key(peek(shared->keyed_by_tid) ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
+							       : arch_thread_pointer());
+	struct recorder_slot *slot = slot_at_hand(shared, key);
+	if (!slot)
+		slot = slot_find(shared, key, (uint64_t)call);
+	if (slot && (slot_occupy(slot, call) || slot_make_room(shared, slot)))
+		return slot;
+	if (slot)
+		slot_release(slot);
+	count_loss(shared);
+	return NULL;
+}
+
+/** The same if that needs no call, and the probe is @plain; else NULL, and nothing is counted. */
+static inline struct recorder_slot *slot_acquire_quickly(union recorder_tag tag, const void *call)
+{
+	struct recorder_shared *shared = likely(tag.plain) ? recorder_if_on() : NULL;
+	struct recorder_slot *slot = likely(shared && !peek(shared->keyed_by_tid))
+					     ? slot_at_hand(shared, recorder_key(arch_thread_pointer()))
+					     : NULL;
+	if (unlikely(!slot) || slot_occupy(slot, call))
+		return slot;
+	slot_release(slot);
+	return NULL;
 }
 
 static inline uint64_t *event_start(struct recorder_slot *slot)
@@ -59,7 +83,7 @@ static inline uint64_t *event_fill(struct recorder_shared *shared, uint64_t *sta
 		*word++ = likely(stamps == STAMPS_CLOCK) ? arch_stamp() : ++shared->counter;
 	}
 	word[0] = args[0];
-	for (uint32_t i = 1; i < tag.arg_count; i++)
+	for (uint32_t i = 1; unlikely(i < tag.arg_count); i++)
 		word[i] = args[i];
 	return word + tag.arg_count;
 }
@@ -94,31 +118,43 @@ __attribute__((noinline)) static void wait_at_entry(struct recorder_shared *shar
 	slot_release(slot);
 }
 
-void recorder_enter(uint64_t tag_word, const uint64_t *args)
+static inline void report_entry(struct recorder_slot *slot, union recorder_tag tag, const uint64_t *args)
 {
-	union recorder_tag tag = { tag_word };
-	if (!recorder_call_matters(tag.needed_arg, tag.unless_arg, args) ||
-	    unlikely(tag.only_arg0 && (uint32_t)args[0] != tag.only_arg0))
-		return;
-	struct recorder_shared *shared = recorder_if_on();
-	if (unlikely(!shared))
-		return;
-	if (unlikely(tag.waits | tag.sampled)) {
-		if (tag.waits)
-			wait_at_entry(shared, tag, args);
-		if (!tag.reports_entry ||
-		    (tag.sampled && !sampling_forget(&shared->sampling, args[tag.needed_arg - 1])))
-			return;
-	}
-	struct recorder_slot *slot = slot_acquire(shared, args);
-	if (unlikely(!slot))
-		return;
 	union recorder_event event = { .probe = tag.probe };
 	uint64_t *start = event_start(slot);
-	const uint64_t *end = event_fill(shared, start, &event, tag, args);
+	const uint64_t *end = event_fill(&recorder_memory, start, &event, tag, args);
 	event.fixed_words = (uint64_t)(end - start - 1);
 	event_publish(slot, start, event, end);
 	slot_release(slot);
+}
+
+__attribute__((noinline)) static void enter_slowly(union recorder_tag tag, const uint64_t *args)
+{
+	struct recorder_shared *shared = recorder_if_on();
+	if (!shared || !recorder_call_matters(tag.needed_arg, tag.unless_arg, args) ||
+	    (tag.only_arg0 && (uint32_t)args[0] != tag.only_arg0))
+		return;
+	if (tag.waits)
+		wait_at_entry(shared, tag, args);
+	if (!tag.reports_entry ||
+	    (tag.sampled && !sampling_forget(&shared->sampling, args[tag.needed_arg - 1])))
+		return;
+	struct recorder_slot *slot = slot_acquire(shared, args);
+	if (slot)
+		report_entry(slot, tag, args);
+}
+
+/** Its common case makes no call, and so saves no register. */
+void recorder_enter(uint64_t tag_word, const uint64_t *args)
+{
+	const union recorder_tag tag = { tag_word };
+	if (tag.plain && !args[0])
+		return;
+	struct recorder_slot *slot = slot_acquire_quickly(tag, args);
+	if (likely(slot))
+		report_entry(slot, tag, args);
+	else
+		enter_slowly(tag, args);
 }
 
 /** A return as the slow paths need it. */
@@ -208,15 +244,11 @@ static bool trips(struct recorder_shared *shared, const struct returning *call)
 	       (!call->tag.inner && atomic_fetch_sub(&shared->allowance_bytes, spent_bytes) <= spent_bytes);
 }
 
-/** Puts the stack of @call behind the words of @event. Returns false if there is to be no event. */
+/** Walks the stack of @call into @locations, for @event. Returns false if there is to be no event. */
 static inline bool find_stack(struct recorder_shared *shared, struct recorder_slot *slot,
 			      const struct returning *call, union recorder_event *event, uint32_t *locations,
 			      bool *has_asked)
 {
-	bool tries_memo = !call->tag.inner && !memo_is_resting(slot);
-	const struct memo_key key = memo_key_of(slot, call->tag.probe, call->caller_sp);
-	if (likely(tries_memo) && likely(event->memo = (uint16_t)memo_recall(slot, key)))
-		return true;
 	struct walk walk = { .sp = call->caller_sp,
 			     .fp_at = (remote_addr)&call->state->kept.fp,
 			     .inner = call->tag.inner };
@@ -226,9 +258,9 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 	if (likely(end == WALK_DONE)) {
 		walk_remember(&walk, slot);
 		// The key has the innermost return address, whether or not its frame is left out.
-		if (tries_memo && walk.hidden_words <= 1)
-			event->memo = (uint16_t)memo_store(slot, key);
-		event->kept = (uint16_t)walk.valid;
+		if (call->tag.plain && memo_is_worth_storing(slot) && walk.hidden_words <= 1)
+			event->memo = memo_store(slot, memo_key_of(slot, call->tag.probe, call->caller_sp));
+		event->kept = walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
 		fresh = copy_stack(shared, slot, call, (struct recorder_copy *)locations);
@@ -236,24 +268,38 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 		*has_asked = !fresh;
 		fresh = fresh ? fresh : stack_from_memspy(shared, slot, call, locations);
 	}
-	event->fresh = (uint16_t)fresh;
+	event->fresh = (uint64_t)fresh;
 	return fresh >= 0;
 }
 
-void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
+/** Writes all of a return but its header and its stack, and gives the place for that. */
+static inline uint64_t *return_fill(uint64_t *start, union recorder_event *event, union recorder_tag tag,
+				    const struct arch_return_state *state)
 {
-	const union recorder_tag tag = { tag_word };
+	uint64_t *word = event_fill(&recorder_memory, start, event, tag, state->call.args);
+	*word++ = state->result;
+	if (unlikely(tag.pointee_arg))
+		*word++ = (uint32_t)state->result ? 0 : word_at(state->call.args[tag.pointee_arg - 1]);
+	event->fixed_words = (uint64_t)(word - start - 1);
+	return word;
+}
+
+/** @slot is NULL if it is yet to be acquired. */
+__attribute__((noinline)) static void leave_slowly(union recorder_tag tag,
+						   const struct arch_return_state *state, remote_addr caller_sp,
+						   struct recorder_slot *slot)
+{
 	const struct returning call = { tag, state, caller_sp };
-	struct recorder_shared *shared = recorder_if_on();
-	if (unlikely(!shared ||
-		     (tag.sampled && !sampling_decide(&shared->sampling, &state->call, size_of(&call)))))
-		return;
-	struct recorder_slot *slot = slot_acquire(shared, state);
-	if (unlikely(!slot))
-		return;
-	if (unlikely(tag.waits_at_return) &&
-	    recorder_call_matters(tag.needed_arg, tag.unless_arg, state->call.args))
-		ask_at_return(shared, slot, QUESTION_RETURN, &call);
+	struct recorder_shared *shared = &recorder_memory;
+	if (unlikely(!slot)) {
+		if (!recorder_if_on() ||
+		    (tag.sampled && !sampling_decide(&shared->sampling, &state->call, size_of(&call))) ||
+		    !(slot = slot_acquire(shared, state)))
+			return;
+		if (tag.waits_at_return &&
+		    recorder_call_matters(tag.needed_arg, tag.unless_arg, state->call.args))
+			ask_at_return(shared, slot, QUESTION_RETURN, &call);
+	}
 	uint32_t epoch = peek(shared->epoch);
 	if (unlikely(slot->own.epoch != epoch)) {
 		slot->own.epoch = epoch;
@@ -262,17 +308,11 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 	}
 
 	union recorder_event event = { .probe = tag.probe, .returned = true };
-	uint64_t *start = event_start(slot);
-	uint64_t *word = event_fill(shared, start, &event, tag, state->call.args);
-	*word++ = state->result;
-	if (unlikely(tag.pointee_arg))
-		*word++ = (uint32_t)state->result ? 0 : word_at(state->call.args[tag.pointee_arg - 1]);
-
+	uint64_t *start = event_start(slot), *word = return_fill(start, &event, tag, state);
 	bool has_asked = false;
 	if (likely(find_stack(shared, slot, &call, &event, (uint32_t *)word, &has_asked))) {
 		if (unlikely(tag.sampled) && word[-1])
 			sampling_remember(&shared->sampling, word[-1]);
-		event.fixed_words = (uint64_t)(word - start - 1);
 		event_publish(slot, start, event, word + (event.fresh + 1) / 2);
 		if (unlikely(event.is_copy) && slot->own.unread_copies == RECORDER_COPIES_TO_RING)
 			slot_ring_doorbell(shared);
@@ -280,5 +320,23 @@ void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, re
 		    (trips(shared, &call) || (has_asked && slot->answer.trips)))
 			ask_at_return(shared, slot, QUESTION_TRIPWIRE, &call);
 	}
+	slot_release(slot);
+}
+
+void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp)
+{
+	const union recorder_tag tag = { tag_word };
+	struct recorder_slot *slot = slot_acquire_quickly(tag, state);
+	uint32_t memo = likely(slot && slot->own.epoch == peek(recorder_memory.epoch))
+				? memo_recall(slot, tag.probe, caller_sp)
+				: 0;
+	if (unlikely(!memo)) {
+		leave_slowly(tag, state, caller_sp, slot);
+		return;
+	}
+	union recorder_event event = { .probe = tag.probe, .returned = true, .memo = memo };
+	uint64_t *start = event_start(slot);
+	const uint64_t *end = return_fill(start, &event, tag, state);
+	event_publish(slot, start, event, end);
 	slot_release(slot);
 }
