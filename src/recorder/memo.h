@@ -32,7 +32,7 @@ static inline struct recorder_shape *memo_shape(struct recorder_slot *slot, stru
 static inline uint64_t memo_hash(const struct recorder_shape *shape, struct memo_key key)
 {
 	const uint64_t *stack = (const uint64_t *)key.sp;
-	uint64_t a = key.value, b = 0, c = 0, d = 0;
+	uint64_t a = shape->seed, b = 0, c = 0, d = 0;
 	for (const int16_t *at = shape->places, *end = at + shape->count; at < end; at += 4) {
 		a = a * ARCH_MULTIPLIER + stack[at[0]];
 		b = b * ARCH_MULTIPLIER + stack[at[1]];
@@ -92,6 +92,11 @@ __attribute__((noinline)) static uint32_t memo_store(struct recorder_slot *slot,
 		misalignment |= slot->frames[i].sp;
 	for (; count % 4; count++)
 		*place++ = -1;
+	// Stale words in the places of one shape can spell a stack of another.
+	uint64_t seed = key.value;
+	for (uint32_t i = 0; i < count; i++)
+		seed = (seed + (uint64_t)shape->places[i]) * ARCH_MULTIPLIER;
+	shape->seed = seed ^ seed >> 32;
 	shape->count = count;
 	shape->key = key.value;
 	shape->sp = (misalignment | key.sp) % 8 ? 0 : key.sp;

@@ -20,7 +20,7 @@ enum {
 	RECORDER_MIN_RULE_BITS = 10,
 	RECORDER_MAX_RULE_BITS = 19,
 	RECORDER_SHAPE_BITS = 9,
-	RECORDER_SHAPE_PLACES = 116,
+	RECORDER_SHAPE_PLACES = 112,
 	RECORDER_MEMO_BITS = 12,
 	RECORDER_MAX_UNREAD_COPIES = 200,
 	RECORDER_COPIES_TO_RING = 24,
@@ -206,6 +206,7 @@ struct recorder_anchor {
 struct recorder_shape {
 	uint64_t key;
 	remote_addr sp;
+	uint64_t seed; /* of its stacks' hashes */
 	uint64_t count;
 	int16_t places[RECORDER_SHAPE_PLACES];
 };

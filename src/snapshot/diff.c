@@ -5,11 +5,17 @@
 #include <inttypes.h>
 #include <string.h>
 
+/** The sites of a difference are made in place of the newer ones. Each has one of these. */
 struct match {
-	struct snapshot_site site;
-	uint64_t largest[2];
-	uint64_t best_bytes; /* of the site whose stack it shows */
-	uint32_t next;       /* 1 + the match with the same path in another heap */
+	uint64_t best_bytes; /* of the newer site whose stack it shows */
+	uint64_t older_largest;
+	uint32_t next; /* 1 + the match with the same path in another heap */
+};
+
+struct matcher {
+	struct snapshot *diff;
+	struct name_tree tree;
+	GArray *matches;
 };
 
 /** An offset means nothing in another build. @same_builds has the file names of the modules that both have in
@@ -98,29 +104,63 @@ void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 	g_ptr_array_add(snap->lenders, child);
 }
 
-static struct match *match_for(GArray *matches, uint32_t *first, uint8_t heap)
+/** The index of the match for the stack @node. A new one starts with nothing but that stack. */
+static uint32_t match_for(struct matcher *matcher, uint32_t node, uint8_t heap)
 {
+	GArray *matches = matcher->matches;
+	uint32_t *first = &stack_tree_node(&matcher->tree.paths, name_tree_path(&matcher->tree, node))->site;
 	for (uint32_t at = *first; at; at = g_array_index(matches, struct match, at - 1).next)
-		if (g_array_index(matches, struct match, at - 1).site.heap == heap)
-			return &g_array_index(matches, struct match, at - 1);
-	g_array_append_vals(matches, &(struct match){ .site.heap = heap, .next = *first }, 1);
-	*first = matches->len;
-	return &g_array_index(matches, struct match, matches->len - 1);
+		if (SNAPSHOT_ROW(matcher->diff, sites, snapshot_site, at - 1)->heap == heap)
+			return at - 1;
+	*first = g_array_append_vals(matches, &(struct match){ .next = *first }, 1)->len;
+	if (matches->len > matcher->diff->sites->len)
+		g_array_set_size(matcher->diff->sites, matches->len);
+	*SNAPSHOT_ROW(matcher->diff, sites, snapshot_site, matches->len - 1) =
+		(struct snapshot_site){ .node = node, .heap = heap };
+	return matches->len - 1;
 }
 
-static void add_site(struct match *match, const struct snapshot_site *site, bool is_newer, uint32_t node)
+/** Takes a copy, because a match may be made in its place. */
+static void add_newer(struct matcher *matcher, struct snapshot_site site)
 {
+	uint32_t index = match_for(matcher, site.node, site.heap);
+	struct match *match = &g_array_index(matcher->matches, struct match, index);
+	struct snapshot_site *sum = SNAPSHOT_ROW(matcher->diff, sites, snapshot_site, index);
+	uint64_t largest = MAX(sum->counters[SITE_LARGEST], site.counters[SITE_LARGEST]);
 	for (size_t i = 0; i < SITE_SEGMENT_OF; i++)
-		match->site.counters[i] += is_newer ? site->counters[i] : -site->counters[i];
-	match->site.first_live_bytes += is_newer ? 0 : site->counters[SITE_LIVE_BYTES];
-	match->largest[is_newer] = MAX(match->largest[is_newer], site->counters[SITE_LARGEST]);
-	match->site.counters[SITE_LARGEST] = match->largest[1] - match->largest[0];
-	// The newer build's lines are shown where it has the site.
-	uint64_t rank = is_newer ? site->counters[SITE_LIVE_BYTES] + 1 : 0;
-	if (rank >= match->best_bytes) {
-		match->best_bytes = rank;
-		match->site.node = node;
+		sum->counters[i] += site.counters[i];
+	sum->counters[SITE_LARGEST] = largest;
+	if (site.counters[SITE_LIVE_BYTES] >= match->best_bytes) {
+		match->best_bytes = site.counters[SITE_LIVE_BYTES];
+		sum->node = site.node;
 	}
+}
+
+static void subtract_older(struct matcher *matcher, const struct snapshot_site *site, uint32_t node,
+			   uint8_t heap)
+{
+	uint32_t index = match_for(matcher, node, heap);
+	struct match *match = &g_array_index(matcher->matches, struct match, index);
+	struct snapshot_site *sum = SNAPSHOT_ROW(matcher->diff, sites, snapshot_site, index);
+	uint64_t newer_largest = sum->counters[SITE_LARGEST] + match->older_largest;
+	for (size_t i = 0; i < SITE_SEGMENT_OF; i++)
+		sum->counters[i] -= site->counters[i];
+	sum->first_live_bytes += site->counters[SITE_LIVE_BYTES];
+	match->older_largest = MAX(match->older_largest, site->counters[SITE_LARGEST]);
+	sum->counters[SITE_LARGEST] = newer_largest - match->older_largest;
+}
+
+static void keep_changed_sites(struct snapshot *diff, guint count)
+{
+	struct snapshot_site *first = SNAPSHOT_ROW(diff, sites, snapshot_site, 0), *next = first;
+	for (const struct snapshot_site *site = first; site < first + count; site++) {
+		const uint64_t *counters = site->counters;
+		if (counters[SITE_CALLS] | counters[SITE_BYTES] | counters[SITE_LIVE_BLOCKS] |
+		    counters[SITE_LIVE_BYTES] | counters[SITE_PEAK_BYTES] | counters[SITE_LOST_BYTES] |
+		    counters[SITE_PINNED_BYTES])
+			*next++ = *site;
+	}
+	g_array_set_size(diff->sites, (guint)(next - first));
 }
 
 static json_t *subtract_totals(const json_t *newer, const json_t *older)
@@ -153,32 +193,22 @@ struct snapshot *snapshot_diff(struct snapshot *older, struct snapshot *newer)
 	g_autoptr(GHashTable) same_builds = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
 	find_same_builds(same_builds, older, newer);
 	uint32_t node_shift = adopt_stacks(newer, older);
-	struct name_tree tree;
-	name_tree_init(&tree, name_frame, same_builds);
-	name_tree_update(&tree, newer, SIZE_MAX);
 	g_autoptr(GArray) matches = g_array_new(FALSE, FALSE, sizeof(struct match));
 	bulk_make_room(matches, MAX(older->sites->len, newer->sites->len));
-	for (int is_newer = 0; is_newer < 2; is_newer++) {
-		const struct snapshot *snap = is_newer ? newer : older;
-		uint8_t kinds[HEAP_KINDS] = { 0 };
-		adopt_heaps(newer, snap, kinds);
-		for (guint i = 0; i < snap->sites->len; i++) {
-			const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
-			uint32_t node = site->node + (is_newer || !site->node ? 0 : node_shift);
-			uint32_t *first = &stack_tree_node(&tree.paths, name_tree_path(&tree, node))->site;
-			add_site(match_for(matches, first, kinds[site->heap]), site, is_newer, node);
-		}
+	struct matcher matcher = { .diff = newer, .matches = matches };
+	name_tree_init(&matcher.tree, name_frame, same_builds);
+	name_tree_update(&matcher.tree, newer, SIZE_MAX);
+	for (guint i = 0; i < newer->sites->len; i++)
+		add_newer(&matcher, *SNAPSHOT_ROW(newer, sites, snapshot_site, i));
+	uint8_t kinds[HEAP_KINDS] = { 0 };
+	adopt_heaps(newer, older, kinds);
+	for (guint i = 0; i < older->sites->len; i++) {
+		const struct snapshot_site *site = SNAPSHOT_ROW(older, sites, snapshot_site, i);
+		subtract_older(&matcher, site, site->node ? site->node + node_shift : STACK_ROOT,
+			       kinds[site->heap]);
 	}
-	name_tree_clear(&tree);
-	g_array_set_size(newer->sites, 0);
-	for (const struct match *match = (const void *)matches->data;
-	     match < (const struct match *)matches->data + matches->len; match++) {
-		const uint64_t *counters = match->site.counters;
-		if (counters[SITE_CALLS] | counters[SITE_BYTES] | counters[SITE_LIVE_BLOCKS] |
-		    counters[SITE_LIVE_BYTES] | counters[SITE_PEAK_BYTES] | counters[SITE_LOST_BYTES] |
-		    counters[SITE_PINNED_BYTES])
-			g_array_append_vals(newer->sites, &match->site, 1);
-	}
+	name_tree_clear(&matcher.tree);
+	keep_changed_sites(newer, matches->len);
 	json_t *facts = diff_facts(older, newer);
 	json_decref(newer->facts);
 	newer->facts = facts;

@@ -22,6 +22,7 @@ def reports():
         commands = {f"report --format {name}": [MEMSPY, "report", "--by=total", "--format", name, "run.memspy"] for name in FORMATS}
         commands["diff"] = [MEMSPY, "diff", "run.memspy", "./run.memspy"]
         commands["heaptrack_print"] = ["heaptrack_print", next(Path().glob(f"peer{index}.*z*"))]
+        commands["heaptrack_print --diff"] = [*commands["heaptrack_print"], "--diff", commands["heaptrack_print"][1]]
         columns.append(medians(*commands.values()))
     table("command", *programs)
     for name, *costs in zip(commands, *columns):

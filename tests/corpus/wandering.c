@@ -60,8 +60,13 @@ static __attribute__((noinline)) void go(size_t path, int levels)
 
 int main(void)
 {
-	for (int i = 0; i < (getenv("SHORT_RUN") ? 50 : 5000); i++)
+	int rounds = getenv("SHORT_RUN") ? 10 : 5000;
+	for (int i = 0; i < rounds; i++) {
 		go(0, 5);
+		// Few stacks that come again and again keep the recorder recalling them.
+		for (int j = 0; j < 20; j++)
+			go(1000, j % 3);
+	}
 	say("STACK site_one_size go main");
 	say("ALIKE site_one_size");
 	return report();

@@ -53,10 +53,12 @@ static void feed(struct heap *heap, const struct signature *signature, enum even
 	uint32_t frames[SITES];
 	for (int i = 0; i < SITES; i++)
 		frames[i] = LOCATION_UNWINDING_FAILED;
-	const struct raw_event event = {
-		signature ? &signature->spec : NULL, args, frames, (uint16_t)call->thread, 0,
-		(uint16_t)(call->site + 1),          kind
-	};
+	const struct raw_event event = { .spec = signature ? &signature->spec : NULL,
+					 .args = args,
+					 .frames = frames,
+					 .lane = (uint16_t)call->thread,
+					 .fresh = (uint16_t)(call->site + 1),
+					 .kind = kind };
 	heap_apply(heap, &event, 1, call->born_ms);
 }
 
@@ -194,12 +196,46 @@ TEST(size_classes_end_at_powers_of_two)
 	assert_int_equal(size_class_of(UINT64_MAX), SIZE_CLASSES - 1);
 }
 
+TEST(a_stack_is_recalled_after_its_site_has_been_reclaimed)
+{
+	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
+	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
+	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
+	const struct naive_block other = { .site = 4 };
+	const uint64_t args[] = { 10, address_of(0) };
+	feed(heap, NULL, EVENT_LANE_OPENS, &other, (uint64_t[]){ INT32_MAX });
+	feed(heap, &sig_malloc, EVENT_RETURN, &other, (uint64_t[]){ 1, address_of(1) });
+	struct raw_event event = { .spec = &sig_malloc.spec,
+				   .args = args,
+				   .frames = (uint32_t[]){ LOCATION_UNWINDING_FAILED, LOCATION_TOO_DEEP },
+				   .fresh = 2,
+				   .memo = MEMO_STORES | 7,
+				   .kind = EVENT_RETURN };
+	heap_apply(heap, &event, 1, 0);
+	feed(heap, &sig_free, EVENT_ENTRY, &other, args + 1);
+	feed(heap, &sig_malloc, EVENT_RETURN, &(struct naive_block){ .site = 6 },
+	     (uint64_t[]){ 1, address_of(2) });
+	g_array_unref(heap_reclaim(heap));
+	event.fresh = 0;
+	event.memo = MEMO_RECALLS | 7;
+	heap_apply(heap, &event, 1, 0);
+
+	struct site_view site = heap_site(heap, heap_site_count(heap));
+	const struct stack_node *node = stack_tree_node(heap_stacks(heap), site.node);
+	assert_int_equal(site.counters[SITE_LIVE_BYTES], 10);
+	assert_int_equal(stack_tree_node(heap_stacks(heap), node->parent)->location, LOCATION_TOO_DEEP);
+	assert_int_equal(heap_totals(heap, HEAP_MALLOC)->calls_by_ending[STACK_TOO_DEEP], 2);
+	heap_free(heap);
+	catalog_free(catalog);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(every_snapshot_equals_the_naive_model),
 		CASE(no_cut_or_changed_byte_gives_wrong_figures),
 		CASE(size_classes_end_at_powers_of_two),
+		CASE(a_stack_is_recalled_after_its_site_has_been_reclaimed),
 	};
 	return RUN_CASES(cases);
 }
