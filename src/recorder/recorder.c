@@ -202,17 +202,20 @@ __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *s
 
 /** Copies the stack into the ring. Returns its size as a number of locations, or 0 if the thread has to ask. */
 __attribute__((noinline)) static int copy_stack(struct recorder_shared *shared, struct recorder_slot *slot,
-						const struct returning *call, struct recorder_copy *copy)
+						const struct returning *call, remote_addr new_pc,
+						struct recorder_copy *copy)
 {
 	remote_addr start = call->caller_sp - 8;
 	uint64_t count = (slot->own.stack.end - start) / 8;
-	// These need the answer at once. So does a call that memspy would otherwise get many more copies of.
-	if (peek(slot->tail) >= slot->own.copies_until)
-		slot->own.unread_copies = 0;
-	if (call->tag.sampled || shared->has_tripwire ||
-	    slot->own.unread_copies == RECORDER_MAX_UNREAD_COPIES ||
-	    !range_contains(slot->own.stack, call->caller_sp) ||
+	// Some need the answer at once.
+	if (call->tag.sampled || shared->has_tripwire || !range_contains(slot->own.stack, call->caller_sp) ||
 	    count > (RECORDER_MAX_FRAMES * sizeof(uint32_t) - sizeof *copy) / 8)
+		return 0;
+	if (peek(slot->tail) >= slot->own.copies.until)
+		slot->own.copies = (struct recorder_copies){ 0 };
+	// memspy answers a question before it reads on, which spares it many more copies.
+	uint8_t *repeats = &slot->own.copies.repeats[new_pc % sizeof slot->own.copies.repeats];
+	if (++*repeats % RECORDER_COPY_REPEATS == 0)
 		return 0;
 	// A handler's stack may be an array in some frame, with the frames that it has interrupted below it.
 	if (arch_may_hold_signal_frame(start, slot->own.stack.end))
@@ -221,8 +224,8 @@ __attribute__((noinline)) static int copy_stack(struct recorder_shared *shared, 
 	copy->kept = call->state->kept;
 	arch_copy_words(copy->words, (const uint64_t *)start, count);
 	slot->own.depth = 0;
-	slot->own.unread_copies++;
-	slot->own.copies_until = slot->own.position + 1;
+	slot->own.copies.count++;
+	slot->own.copies.until = slot->own.position + 1;
 	return (int)((sizeof *copy + 8 * count) / sizeof(uint32_t));
 }
 
@@ -263,7 +266,7 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 		event->kept = walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
-		fresh = copy_stack(shared, slot, call, (struct recorder_copy *)locations);
+		fresh = copy_stack(shared, slot, call, word_at(walk.sp - 8), (struct recorder_copy *)locations);
 		event->is_copy = fresh != 0;
 		*has_asked = !fresh;
 		fresh = fresh ? fresh : stack_from_memspy(shared, slot, call, locations);
@@ -314,7 +317,7 @@ __attribute__((noinline)) static void leave_slowly(union recorder_tag tag,
 		if (unlikely(tag.sampled) && word[-1])
 			sampling_remember(&shared->sampling, word[-1]);
 		event_publish(slot, start, event, word + (event.fresh + 1) / 2);
-		if (unlikely(event.is_copy) && slot->own.unread_copies == RECORDER_COPIES_TO_RING)
+		if (unlikely(event.is_copy) && slot->own.copies.count == RECORDER_COPIES_TO_RING)
 			slot_ring_doorbell(shared);
 		if (unlikely(shared->has_tripwire) &&
 		    (trips(shared, &call) || (has_asked && slot->answer.trips)))

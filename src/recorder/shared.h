@@ -22,7 +22,7 @@ enum {
 	RECORDER_SHAPE_BITS = 9,
 	RECORDER_SHAPE_PLACES = 112,
 	RECORDER_MEMO_BITS = 12,
-	RECORDER_MAX_UNREAD_COPIES = 200,
+	RECORDER_COPY_REPEATS = 32,
 	RECORDER_COPIES_TO_RING = 24,
 	RECORDER_SPINS = 1500,
 	RECORDER_WAIT_MS = 5,
@@ -213,22 +213,27 @@ struct recorder_shape {
 
 /** One thread's state. A signal handler that interrupts the recorder takes a second one. */
 struct recorder_slot {
+	uint64_t ring_mask;
+	uint64_t generation; /* of its shapes and memos */
+	uint32_t index;
+
 	/* The recorder's own. memspy zeroes this part to hand the slot to another thread. */
 	struct recorder_own {
 		uint64_t busy_at;
 		uint64_t position;
 		uint64_t room_until;
 		struct remote_range stack;
-		uint64_t copies_until; /* a position inside the last event with a copy */
-		uint32_t unread_copies;
 		uint32_t epoch;
 		uint32_t depth;
 		uint32_t anchor_count;
 		int32_t memo_credit;
+		/* Those that memspy has yet to read. */
+		struct recorder_copies {
+			uint64_t until; /* a position inside the last one */
+			uint32_t count;
+			uint8_t repeats[61]; /* by the return address that has no rule */
+		} copies;
 	} own;
-	uint64_t ring_mask;
-	uint64_t generation; /* of its shapes and memos */
-	uint32_t index;
 
 	RECORDER_LINE _Atomic uint64_t head;
 	_Atomic int32_t tid; /* in the target's PID namespace */
