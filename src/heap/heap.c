@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { PREFETCH_DISTANCE = 12 };
+enum { PREFETCH_DISTANCE = 24 };
 
 /** The block that an event is about. */
 struct place {
