@@ -117,7 +117,7 @@ uint64_t facts_lost_events(const struct session *session)
 /** From what an event typically costs the target, in `make bench`. */
 static uint64_t estimate_overhead_ms(const struct session *session)
 {
-	enum { JUMP_EVENT_NS = 40, BREAK_EVENT_NS = 35000, UNSAMPLED_PAIR_NS = 5 };
+	enum { JUMP_EVENT_NS = 30, BREAK_EVENT_NS = 35000, UNSAMPLED_PAIR_NS = 5 };
 	const struct options *options = session->workshop->options;
 	uint64_t cost_ns = session->events * (options->probes == PROBES_JUMP ? JUMP_EVENT_NS : BREAK_EVENT_NS);
 	return (cost_ns + (options->sample_bytes

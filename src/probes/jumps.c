@@ -43,6 +43,7 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 					 .waits_at_return = spec->waits_at_return,
 					 .inner = spec->inner,
 					 .sampled = sampled,
+					 .changes_mappings = spec->changes_mappings,
 					 .plain = !sampled && !spec->inner && !spec->waits &&
 						  !spec->waits_at_return && !probes->setup.tripwire.is_set &&
 						  (!spec->at_entry ||

@@ -1,70 +1,10 @@
 /* The recorder's two entry points: each puts one event into the calling thread's ring. */
+#include "recorder/acquire.h"
 #include "recorder/memo.h"
 
 #include <asm/unistd.h>
 
 enum { PREFETCH_AHEAD_BYTES = 512 };
-
-/** An event that comes as memspy leaves is past the end of the recording, not missing from it. */
-static void count_loss(struct recorder_shared *shared)
-{
-	if (recorder_if_on())
-		shared->lost_events++;
-}
-
-/** The slot that the thread with @key has used last, if it is not busy; or NULL. */
-static inline struct recorder_slot *slot_at_hand(struct recorder_shared *shared, uint64_t key)
-{
-	// The first thread to allocate is often the only one, and need not wait for a hint to be loaded.
-	const struct recorder_seat *seat = shared->seats;
-	if (peek(seat->key) != key)
-		seat += peek(shared->hints[recorder_hint_index(key)]);
-	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
-	return likely(peek(seat->key) == key && !slot->own.busy_at) ? slot : NULL;
-}
-
-/** Makes @slot busy until slot_release(). Returns whether its ring is known to have room. */
-static inline bool slot_occupy(struct recorder_slot *slot, const void *call)
-{
-	slot->own.busy_at = (uint64_t)call;
-	atomic_signal_fence(memory_order_seq_cst);
-	return likely(slot->own.position < slot->own.room_until);
-}
-
-static inline void slot_release(struct recorder_slot *slot)
-{
-	atomic_signal_fence(memory_order_seq_cst);
-	slot->own.busy_at = 0;
-}
-
-/** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
-static struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
-{
-	uint64_t key = recorder_key(peek(shared->keyed_by_tid) ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
-							       : arch_thread_pointer());
-	struct recorder_slot *slot = slot_at_hand(shared, key);
-	if (!slot)
-		slot = slot_find(shared, key, (uint64_t)call);
-	if (slot && (slot_occupy(slot, call) || slot_make_room(shared, slot)))
-		return slot;
-	if (slot)
-		slot_release(slot);
-	count_loss(shared);
-	return NULL;
-}
-
-/** The same if that needs no call, and the probe is @plain; else NULL, and nothing is counted. */
-static inline struct recorder_slot *slot_acquire_quickly(union recorder_tag tag, const void *call)
-{
-	struct recorder_shared *shared = likely(tag.plain) ? recorder_if_on() : NULL;
-	struct recorder_slot *slot = likely(shared && !peek(shared->keyed_by_tid))
-					     ? slot_at_hand(shared, recorder_key(arch_thread_pointer()))
-					     : NULL;
-	if (unlikely(!slot) || slot_occupy(slot, call))
-		return slot;
-	slot_release(slot);
-	return NULL;
-}
 
 static inline uint64_t *event_start(struct recorder_slot *slot)
 {
@@ -194,39 +134,9 @@ __attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *s
 	slot->own.depth = 0;
 	if (answer->own_stack.end)
 		slot->own.stack = answer->own_stack;
-
 	for (uint32_t i = 0; i < answer->count; i++)
 		locations[i] = answer->locations[i];
 	return answer->nested ? -1 : (int)answer->count;
-}
-
-/** Copies the stack into the ring. Returns its size as a number of locations, or 0 if the thread has to ask. */
-__attribute__((noinline)) static int copy_stack(struct recorder_shared *shared, struct recorder_slot *slot,
-						const struct returning *call, remote_addr new_pc,
-						struct recorder_copy *copy)
-{
-	remote_addr start = call->caller_sp - 8;
-	uint64_t count = (slot->own.stack.end - start) / 8;
-	// Some need the answer at once.
-	if (call->tag.sampled || shared->has_tripwire || !range_contains(slot->own.stack, call->caller_sp) ||
-	    count > (RECORDER_MAX_FRAMES * sizeof(uint32_t) - sizeof *copy) / 8)
-		return 0;
-	if (peek(slot->tail) >= slot->own.copies.until)
-		slot->own.copies = (struct recorder_copies){ 0 };
-	// memspy answers a question before it reads on, which spares it many more copies.
-	uint8_t *repeats = &slot->own.copies.repeats[new_pc % sizeof slot->own.copies.repeats];
-	if (++*repeats % RECORDER_COPY_REPEATS == 0)
-		return 0;
-	// A handler's stack may be an array in some frame, with the frames that it has interrupted below it.
-	if (arch_may_hold_signal_frame(start, slot->own.stack.end))
-		return 0;
-	copy->start = start;
-	copy->kept = call->state->kept;
-	arch_copy_words(copy->words, (const uint64_t *)start, count);
-	slot->own.depth = 0;
-	slot->own.copies.count++;
-	slot->own.copies.until = slot->own.position + 1;
-	return (int)((sizeof *copy + 8 * count) / sizeof(uint32_t));
 }
 
 static inline uint64_t size_of(const struct returning *call)
@@ -266,7 +176,11 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 		event->kept = walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
-		fresh = copy_stack(shared, slot, call, word_at(walk.sp - 8), (struct recorder_copy *)locations);
+		// A sample or a tripwire needs the answer at once.
+		fresh = call->tag.sampled || shared->has_tripwire
+				? 0
+				: (int)copy_stack(slot, &call->state->kept, call->caller_sp,
+						  word_at(walk.sp - 8), (struct recorder_copy *)locations);
 		event->is_copy = fresh != 0;
 		*has_asked = !fresh;
 		fresh = fresh ? fresh : stack_from_memspy(shared, slot, call, locations);
@@ -304,7 +218,11 @@ __attribute__((noinline)) static void leave_slowly(union recorder_tag tag,
 			ask_at_return(shared, slot, QUESTION_RETURN, &call);
 	}
 	uint32_t epoch = peek(shared->epoch);
-	if (unlikely(slot->own.epoch != epoch)) {
+	// Where earlier frames have been, there may now be a guard page.
+	const uint64_t *args = state->call.args;
+	if (unlikely(slot->own.epoch != epoch ||
+		     (tag.changes_mappings &&
+		      range_overlaps(slot->own.stack, (struct remote_range){ args[0], args[0] + args[1] })))) {
 		slot->own.epoch = epoch;
 		slot->own.depth = 0;
 		slot->generation += ARCH_MULTIPLIER;

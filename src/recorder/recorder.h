@@ -31,6 +31,10 @@ static inline size_t recorder_hint_index(uint64_t key)
 	return (key * 0x9e3779b97f4a7c15) >> (64 - RECORDER_HINT_BITS);
 }
 
+/** Returns the size of @copy as a number of locations, or 0 if the thread has to ask. @new_pc has no rule. */
+uint32_t copy_stack(struct recorder_slot *slot, const struct arch_kept_regs *kept, remote_addr caller_sp,
+		    remote_addr new_pc, struct recorder_copy *copy);
+
 void slot_ring_doorbell(struct recorder_shared *shared);
 
 /* Each of these may wait for memspy, and fails if it has gone or stalled. */

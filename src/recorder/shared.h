@@ -60,6 +60,7 @@ union recorder_tag {
 		uint64_t waits_at_return : 1;
 		uint64_t inner : 1; /* its return is reported even inside another probed call */
 		uint64_t sampled : 1;
+		uint64_t changes_mappings : 1;
 		uint64_t plain : 1; /* no thread waits, is sampled or trips, and an entry matters unless its
 				       first argument is 0 */
 	};
