@@ -221,10 +221,27 @@ static bool is_part_of_exec(const struct session *session, const struct waiting_
 	       word == outer->return_address;
 }
 
+static char *read_path(const struct target *target, remote_addr address)
+{
+	char path[PATH_MAX];
+	return g_strndup(path, target_read_some(target, address, path, sizeof path));
+}
+
+/** If not, the exec that was seen has failed, and another has gone past libc. The path is the first or the
+ * second argument. */
+static bool was_path_seen(const struct session *session)
+{
+	g_autofree char *path =
+		read_path(session->target, proc_auxiliary(target_tid(session->target), AT_EXECFN));
+	return g_hash_table_contains(session->exec_paths, path) || g_str_has_prefix(path, "/dev/fd/");
+}
+
 void scan_before_exec(void *data, const struct waiting_call *call)
 {
 	struct session *session = data;
 	session_drain(session, false);
+	for (size_t i = 0; i < 2; i++)
+		g_hash_table_add(session->exec_paths, read_path(session->target, call->args[i]));
 	if (is_part_of_exec(session, call))
 		return;
 	json_auto_t *verdict =
@@ -239,7 +256,8 @@ void scan_before_exec(void *data, const struct waiting_call *call)
 
 bool scan_follow_exec(struct session *session)
 {
-	bool is_whole = is_exec_under_way(session);
+	bool is_whole = is_exec_under_way(session) && was_path_seen(session);
+	g_hash_table_remove_all(session->exec_paths);
 	json_auto_t *verdict = g_steal_pointer(&session->exec.leaks);
 	if (is_whole) {
 		json_decref(session->past_leaks);

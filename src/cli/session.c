@@ -196,6 +196,7 @@ struct session *session_new(struct workshop *workshop, struct target *target, st
 		.heap = new_heap(workshop),
 		.record = { drafter_new(workshop->catalog), NULL, (uint64_t)workshop->options->interval_ms },
 		.ended_threads = scan_new_thread_list(),
+		.exec_paths = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL),
 		.program = facts_of_program(target),
 		.recording = recording,
 		.path = g_strdup(recording_path(recording)),
@@ -218,6 +219,7 @@ void session_free(struct session *session)
 	drafter_free(session->screen.drafter);
 	recording_free(session->recording);
 	g_array_unref(session->ended_threads);
+	g_hash_table_destroy(session->exec_paths);
 	json_t *facts[] = { session->program,    session->probed,     session->leaks,
 			    session->exec.leaks, session->past_leaks, session->inspection.facts,
 			    session->last_facts };

@@ -92,7 +92,8 @@ struct session {
 		struct waiting_call call; /* which may yet fail */
 		uint64_t thread_events;
 	} exec;
-	json_t *past_leaks; /* of all earlier programs */
+	GHashTable *exec_paths; /* that the current program has tried */
+	json_t *past_leaks;     /* of all earlier programs */
 	struct sample last_sample;
 	uint64_t first_rss_bytes, peak_rss_bytes, kernel_peak_bytes, peak_before_exec_bytes;
 	uint64_t events, lost_events, cpu_ms, first_cpu_ms;

@@ -5,6 +5,24 @@
 #include "modules/cfi.h"
 #include "target/stack_scan.h"
 
+/** A compiler's CFI goes on saying that a register is saved after it has been popped, and a debugger looks
+ * there. */
+static bool refill_saved_registers(struct target *target, struct frame_rule rule, const struct arch_regs *regs,
+				   GError **error)
+{
+	uint64_t values[ARCH_DWARF_REGS];
+	arch_regs_to_dwarf(regs, values);
+	remote_addr cfa = arch_return_address_at(regs) + sizeof cfa;
+	for (size_t i = 0; rule.shape == FRAME_PLAIN && i < ARCH_KEPT_REGS; i++) {
+		remote_addr at = cfa + (uint64_t)rule.saved_at[i];
+		if (range_contains((struct remote_range){ arch_red_zone(regs), arch_sp(regs) }, at) &&
+		    !target_write(target, align_down(at, sizeof *values), &values[arch_kept_regs[i]],
+				  sizeof *values, error))
+			return false;
+	}
+	return true;
+}
+
 bool catch_at_return(struct probes *probes, pid_t tid, struct arch_regs *regs, const struct probe *probe,
 		     GError **error)
 {
@@ -19,7 +37,9 @@ bool catch_at_return(struct probes *probes, pid_t tid, struct arch_regs *regs, c
 	// A function that only jumps on has no return of its own; the thread then stays in its caller.
 	if (instruction) {
 		arch_regs_before_return(regs, instruction + module->bias);
-		if (!target_write(probes->target, arch_return_address_at(regs), &caller, sizeof caller, error))
+		if (!target_write(probes->target, arch_return_address_at(regs), &caller, sizeof caller,
+				  error) ||
+		    !refill_saved_registers(probes->target, cfi_rule(module->image, instruction), regs, error))
 			return false;
 	}
 	target_pin(probes->target, tid, true);

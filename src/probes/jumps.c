@@ -30,24 +30,26 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 {
 	const struct probe_spec *spec = probe_by_id(probes, id)->spec;
 	bool sampled = is_sampled(probes, spec), borrows = spec->may_throw && placement->borrowed.hiding_place;
-	const union recorder_tag tag = { .probe = id,
-					 .only_arg0 = spec->only_arg0,
-					 .arg_count = spec->arg_count,
-					 .needed_arg = spec->needed_arg,
-					 .unless_arg = spec->unless_arg,
-					 .pointee_arg = spec->pointee_arg,
-					 .size_arg = spec->size,
-					 .count_arg = spec->count,
-					 .reports_entry = spec->at_entry,
-					 .waits = spec->waits,
-					 .waits_at_return = spec->waits_at_return,
-					 .inner = spec->inner,
-					 .sampled = sampled,
-					 .changes_mappings = spec->changes_mappings,
-					 .plain = !sampled && !spec->inner && !spec->waits &&
-						  !spec->waits_at_return && !probes->setup.tripwire.is_set &&
-						  (!spec->at_entry ||
-						   (spec->needed_arg == ARG0 && !spec->unless_arg)) };
+	const union recorder_tag tag = {
+		.probe = id,
+		.only_arg0 = spec->only_arg0,
+		.arg_count = spec->arg_count,
+		.needed_arg = spec->needed_arg,
+		.unless_arg = spec->unless_arg,
+		.pointee_arg = spec->pointee_arg,
+		.size_arg = spec->size,
+		.count_arg = spec->count,
+		.reports_entry = spec->at_entry,
+		.waits = spec->waits,
+		.waits_at_return = spec->waits_at_return,
+		.inner = spec->inner,
+		.sampled = sampled,
+		// madvise() can make guard pages too.
+		.changes_mappings = spec->changes_mappings || spec->waits == WAIT_IF_WATCHED,
+		.plain = !sampled && !spec->inner && !spec->waits && !spec->waits_at_return &&
+			 !probes->setup.tripwire.is_set &&
+			 (!spec->at_entry || (spec->needed_arg == ARG0 && !spec->unless_arg))
+	};
 	struct arch_stub stub = {
 		.report = spec->waits      ? ARCH_REPORT_REGISTERS
 			  : spec->at_entry ? ARCH_REPORT_ARGS

@@ -29,6 +29,7 @@ struct known_pc {
 	uint8_t nesting; /* of a return point */
 	bool plumbing;
 	bool watched;
+	bool has_gone; /* it was generated code when its stack was copied */
 };
 
 struct unwinder {
@@ -243,19 +244,24 @@ static bool is_executable(const struct unwinder *unwinder, remote_addr pc)
 	return row && row->executable;
 }
 
+static bool is_plain_data(const struct unwinder *unwinder, remote_addr pc)
+{
+	const struct mapping *row = maps_find(space_maps(unwinder->space), pc);
+	return row && row->readable && (row->path[0] == '[' || space_module_at(unwinder->space, pc));
+}
+
 /** The mappings are read again unless @pc is in one that cannot have changed, or cannot be read at all. */
 static bool is_code(struct unwinder *unwinder, remote_addr pc)
 {
 	if (is_executable(unwinder, pc))
 		return true;
-	const struct mapping *row = maps_find(space_maps(unwinder->space), pc);
-	bool plain_data = row && row->readable && (row->path[0] == '[' || space_module_at(unwinder->space, pc));
-	return !plain_data && target_state(unwinder->target) == TARGET_ALIVE &&
+	return !is_plain_data(unwinder, pc) && target_state(unwinder->target) == TARGET_ALIVE &&
 	       target_can_read(unwinder->target, (struct remote_range){ pc, pc + 1 }) &&
 	       space_refresh(unwinder->space, NULL) && is_executable(unwinder, pc);
 }
 
-static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, bool exact)
+/** With @is_trusted, no guess has led to @pc. */
+static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, bool exact, bool is_trusted)
 {
 	static const struct known_pc not_code = { .rule.shape = FRAME_OUTERMOST,
 						  .location = LOCATION_UNWINDING_FAILED,
@@ -273,8 +279,13 @@ static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, b
 		derive_rule(unwinder, pc, false, (struct remote_range){ 0 }, &known.rule);
 		return remember(unwinder, key, &known);
 	}
-	if (!is_code(unwinder, pc - !exact))
-		return remember(unwinder, key, &not_code);
+	// Generated code may have been unmapped, or made writable, since the copy was taken.
+	if (!is_code(unwinder, pc - !exact)) {
+		known.has_gone =
+			unwinder->copy && is_trusted && pc > ARCH_PAGE_BYTES && !is_plain_data(unwinder, pc);
+		if (!known.has_gone)
+			return unwinder->copy ? &not_code : remember(unwinder, key, &not_code);
+	}
 	struct location location = { .address = pc - !exact };
 	known.module = space_module_at(unwinder->space, pc - !exact);
 	if (!known.module) {
@@ -312,6 +323,7 @@ struct walk {
 	uint64_t regs[ARCH_DWARF_REGS];
 	bool exact;
 	bool past_signal;
+	bool has_guessed;   /* at its last step */
 	bool counts_anyway; /* no call that is still to be met can hide it */
 	bool inner;
 	/* Of the frames so far: whether all are in one module, and call nothing through a pointer. */
@@ -353,6 +365,7 @@ static bool step(struct unwinder *unwinder, const struct known_pc *known, struct
 	else if (known->module && known->rule.shape != FRAME_UNKNOWN)
 		moved = cfi_step(known->module->image, address - known->module->bias, read_word, unwinder, regs,
 				 &walk->exact);
+	walk->has_guessed = known->role == ROLE_GUESSED && !known->has_gone;
 	walk->past_signal |= walk->exact;
 	walk->counts_anyway |= walk->exact;
 	return moved;
@@ -444,7 +457,8 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 			ending = LOCATION_TOO_DEEP;
 			break;
 		}
-		const struct known_pc *known = learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);
+		const struct known_pc *known =
+			learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact, !walk.has_guessed);
 		add_frame(unwinder, &walk, known);
 		if (stack->nested || known->rule.shape == FRAME_OUTERMOST ||
 		    (start->frame_limit && stack->count >= start->frame_limit))
@@ -465,7 +479,8 @@ bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *
 	unwinder->copy = NULL;
 	bool found = false;
 	for (int depth = 0; depth < MAX_EXIT_FRAMES; depth++) {
-		const struct known_pc *known = learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact);
+		const struct known_pc *known =
+			learn(unwinder, walk.regs[ARCH_DWARF_PC], walk.exact, !walk.has_guessed);
 		const struct symbol *symbol =
 			known->module ? image_function_at(known->module->image, walk.regs[ARCH_DWARF_PC] -
 											!walk.exact -

@@ -54,6 +54,8 @@ void sampling_remember(struct recorder_sampling *sampling, remote_addr block);
 /** Returns whether @block may have been a sample. */
 bool sampling_forget(struct recorder_sampling *sampling, remote_addr block);
 
+void *memset(void *start, int value, size_t size_bytes);
+
 void recorder_enter(uint64_t tag_word, const uint64_t *args);
 void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp);
 

@@ -13,6 +13,15 @@ SITE site_rubbish(size_t n)
 	return GOT(malloc(n), n);
 }
 
+SITE site_fleeting(size_t n)
+{
+	return GOT(malloc(n), n);
+}
+
+FRAME void under_fleeting(void)
+{
+	site_fleeting(30);
+}
 FRAME void under_framed(void)
 {
 	site_framed(10);
@@ -37,6 +46,14 @@ int main(int argc, char **argv)
 		((void (*)(void (*)(void)))code)(under_framed);
 		((void (*)(void (*)(void), char *))(code + 64))(under_rubbish, values[i % 7]);
 	}
+	// These pieces are no code any more by the time that memspy looks.
+	for (size_t i = 0; i < 2; i++) {
+		char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS,
+				  -1, 0);
+		((void (*)(void (*)(void)))memcpy(page + 64 * i, framed, sizeof framed))(under_fleeting);
+		CHECK((i ? munmap(page, 4096) : mprotect(page, 4096, PROT_READ)) == 0);
+	}
+	say("STACK site_fleeting under_fleeting ? main");
 	say("STACK site_framed under_framed ? main");
 	say("STACK site_rubbish under_rubbish ?");
 	return report();

@@ -206,6 +206,7 @@ TEST(an_exec_that_could_not_be_scanned_does_not_pass)
 		FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "raw", "/bin/true"), 125)->err->str,
 		"no time for a scan");
 	FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "retry", "/bin/true"), 125);
+	FINISH(MEMSPY_RUN("--max-leak=1G", successor_path(), "fallback", "/bin/true"), 125);
 }
 
 TEST(a_register_that_is_no_argument_of_the_exec_hides_nothing)

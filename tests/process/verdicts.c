@@ -113,9 +113,11 @@ TEST(the_printed_gdb_command_shows_the_caller_and_continues)
 
 TEST(gdb_is_started_on_request)
 {
-	struct process *spy =
-		MEMSPY_RUN("--stop-when=in=lose_ring", "--gdb", build("fixtures/leaker.c", PUPPET_BUILD));
+	struct process *spy = MEMSPY_RUN("--stop-when=in=lose_ring", "--gdb",
+					 build("fixtures/leaker.c", PUPPET_BUILD " -O0"));
 	process_expect(spy, " in lose_ring ");
+	// With frame pointers, this needs the caller's registers to be right.
+	process_expect(spy, " in main ");
 	process_send(spy, "continue");
 	process_expect(spy, "exited normally");
 }
