@@ -162,11 +162,15 @@ void inspection_cancel(struct session *session);
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs);
 /** Looks for leaks, in a process that is @ending or else running. It is an inspection too. */
 void scan_for_leaks(struct session *session, bool ending);
+/** Returns the verdict, and leaves the process stopped. */
+json_t *scan_at_exec(struct session *session, const struct waiting_call *call);
+GArray *scan_new_thread_list(void);
+
+/* scan_exec.c */
 /** For a probes_client. */
 void scan_before_exec(void *session, const struct waiting_call *call);
 /** Keeps the verdict on the program that has gone. Returns whether there was one. */
 bool scan_follow_exec(struct session *session);
-GArray *scan_new_thread_list(void);
 
 /* budgets.c */
 void budgets_judge(struct session *session);
