@@ -38,9 +38,9 @@ def readings():
                 target.stdout.readline()
                 (cost,) = medians([MEMSPY, "snapshot", target.pid])
                 reading = json.loads(run(MEMSPY, "snapshot", "--format=json", target.pid).stdout)["rss"]["reading_ms"]
-            run(*traced(argv, "--leaks"))
+            pauses = [run(*traced(argv, "--leaks")) and report()["leaks"]["pause_ms"] for _ in range(3)]
             row(f"{allocator}, blocks of {size} B", f"{cost.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{cost.mib:.0f} MiB",
-                f"{report()['leaks']['pause_ms']:.0f} ms")
+                f"{statistics.median(pauses):.0f} ms (at most {max(pauses):.0f})")
 
 
 def until_shown(text, *command):
@@ -76,6 +76,10 @@ def dashboard():
         rounds = [[press(key, text or order) for key, text in keys] for order in ("allocated in all", "number of allocations", "largest block")]
         for (key, text), times in zip(keys, zip(*rounds)):
             row(f"key `{key}` there, until \"{text or 'the next order'}\"", f"{statistics.median(times):.0f} ms (at most {max(times):.0f})")
+        until_shown("TOP SITES", "respawn-window", "-k", MEMSPY, "view", "run.memspy")
+        run(*TMUX, "send-keys", "2")
+        wait_until(lambda: "sites by" in run(*TMUX, "capture-pane", "-p").stdout)
+        row("key `t` straight after the first `2`, until the tree or its progress", f"{until_shown(' tree', 'send-keys', 't'):.0f} ms")
 
 
 SECTIONS = (reports, readings, dashboard)

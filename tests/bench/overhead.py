@@ -40,7 +40,7 @@ def sampled():
 
 def request_time(prefix, options):
     """Microseconds of redis's own processor time for each request."""
-    count = 300000
+    count = 60000
     with redis(*prefix) as server:
         attach = (MEMSPY, "attach", "--batch", "-o", "run.memspy", *options, server.pid) if options else ("echo",)
         with running(*attach, stderr=sp.PIPE) as spy:
@@ -56,11 +56,11 @@ def request_time(prefix, options):
 def service():
     ways = {"alone": ((), ()), "memspy attach": ((), ["--probes=jump"]), "memspy attach --sample 512k": ((), ["--sample=512k"]),
             "jemalloc's profiler": (("env", PROFILING), ())}
-    rounds = [[request_time(*way) for way in ways.values()] for _ in range(11)]
-    times = [sorted(column) for column in zip(*rounds)]
-    table("redis", "CPU for a request, median", "range", "added")
-    for name, column in zip(ways, times):
-        row(name, f"{statistics.median(column):.2f} us", f"{column[0]:.2f}-{column[-1]:.2f}", f"{statistics.median(column) / statistics.median(times[0]) - 1:+.1%}")
+    rounds = [[request_time(*way) for way in ways.values()] for _ in range(55)]
+    table("redis", "CPU for a request, median", "added within a round, median", "quartiles")
+    for index, name in enumerate(ways):
+        low, middle, high = statistics.quantiles(times[index] / times[0] - 1 for times in rounds)
+        row(name, f"{statistics.median(times[index] for times in rounds):.2f} us", *((f"{middle:+.1%}", f"{low:+.1%} to {high:+.1%}") if index else ("", "")))
 
 
 def scale():
