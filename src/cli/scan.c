@@ -46,6 +46,14 @@ void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs
 		add_thread(session, session->ended_threads, tid, regs, NULL);
 }
 
+static bool check_no_exec(const GArray *places, GError **error)
+{
+	for (guint i = 0; i < places->len; i++)
+		if (g_array_index(places, struct thread_place, i).is_in_exec)
+			return fail(error, ERROR_TARGET_BUSY, "a thread is in the middle of an exec");
+	return true;
+}
+
 /** A block that realloc() is moving is in neither place, so another moment is better, unless an @exec would go
  * ahead meanwhile. */
 static GArray *stop_threads(struct session *session, const struct waiting_call *exec, GError **error)
@@ -54,7 +62,7 @@ static GArray *stop_threads(struct session *session, const struct waiting_call *
 		g_autoptr(GArray) places = target_stop(session->target, error)
 						   ? target_thread_places(session->target, error)
 						   : NULL;
-		if (!places)
+		if (!places || !check_no_exec(places, error))
 			return NULL;
 		session_drain(session, true);
 		if (tries == 0 || !heap_is_moving_a_block(session->heap)) {

@@ -395,9 +395,7 @@ GArray *target_thread_places(const struct target *target, GError **error)
 {
 	g_autoptr(GArray) places = g_array_new(FALSE, FALSE, sizeof(struct thread_place));
 	for_each_thread (thread, target) {
-		struct thread_place place = { thread->state == THREAD_HELD ? thread->tid : 0,
-					      false,
-					      { { 0 } } };
+		struct thread_place place = { .tid = thread->state == THREAD_HELD ? thread->tid : 0 };
 		remote_addr sp = 0, pc = 0;
 		long number = 0;
 		if (place.tid) {
@@ -407,6 +405,7 @@ GArray *target_thread_places(const struct target *target, GError **error)
 			continue;
 		} else if (proc_blocked_at(thread->tid, &number, &sp, &pc)) {
 			place.awaits_child = number == SYS_vfork || number == SYS_clone || number == SYS_clone3;
+			place.is_in_exec = !thread->guest && (number == SYS_execve || number == SYS_execveat);
 			arch_set_sp(&place.regs, sp);
 			arch_set_pc(&place.regs, pc);
 		} else {

@@ -112,6 +112,7 @@ GArray *target_stopped_threads(const struct target *target);
 struct thread_place {
 	pid_t tid;
 	bool awaits_child; /* of a vfork, which runs in the target's memory and may not be traced */
+	bool is_in_exec;   /* which may replace the target's memory at any moment */
 	struct arch_regs regs;
 };
 /** The `struct thread_place` of every thread, or NULL. */
