@@ -54,15 +54,29 @@ static bool check_no_exec(const GArray *places, GError **error)
 	return true;
 }
 
+/** A thread that was blocked in the kernel may have woken since, and be on its way to the stop. */
+static GArray *await_places(struct target *target, GError **error)
+{
+	for (int tries = STOP_TRIES; target_stop(target, error); tries--) {
+		g_autoptr(GError) failure = NULL;
+		g_autoptr(GArray) places = target_thread_places(target, &failure);
+		if (places && check_no_exec(places, &failure))
+			return g_steal_pointer(&places);
+		if (tries == 0 || !error_is(failure, ERROR_TARGET_BUSY)) {
+			g_propagate_error(error, g_steal_pointer(&failure));
+			break;
+		}
+	}
+	return NULL;
+}
+
 /** A block that realloc() is moving is in neither place, so another moment is better, unless an @exec would go
  * ahead meanwhile. */
 static GArray *stop_threads(struct session *session, const struct waiting_call *exec, GError **error)
 {
 	for (int tries = exec ? 0 : STOP_TRIES;; tries--) {
-		g_autoptr(GArray) places = target_stop(session->target, error)
-						   ? target_thread_places(session->target, error)
-						   : NULL;
-		if (!places || !check_no_exec(places, error))
+		g_autoptr(GArray) places = await_places(session->target, error);
+		if (!places)
 			return NULL;
 		session_drain(session, true);
 		if (tries == 0 || !heap_is_moving_a_block(session->heap)) {
