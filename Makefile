@@ -9,7 +9,7 @@ PKG_CONFIG ?= pkg-config
 LIBRARIES := glib-2.0 libdw libelf jansson libzstd zlib ncursesw libprotobuf-c
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wstrict-prototypes \
 	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
-BASE_FLAGS = -std=gnu11 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated
+BASE_FLAGS = -std=gnu23 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated --embed-dir=$(BUILD)
 LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(filter -I%,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES))))
 LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -ldeflate -liberty -lm -pthread
 
@@ -18,7 +18,7 @@ RECORDER_FLAGS := -O2 -ffreestanding -fno-builtin -fPIE -mgeneral-regs-only -fno
 	-fcf-protection=none -fno-asynchronous-unwind-tables -fno-jump-tables -fomit-frame-pointer -U_FORTIFY_SOURCE
 
 RECORDER_SOURCES := $(wildcard src/recorder/*.c)
-SOURCES := $(filter-out $(RECORDER_SOURCES),$(wildcard src/*/*.[cS] src/arch/*/*.[cS] ui/*.c))
+SOURCES := $(filter-out $(RECORDER_SOURCES),$(wildcard src/*/*.c src/arch/*/*.[cS] ui/*.c))
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/generated/profile.pb-c.o
 RECORDER_OBJECTS := $(RECORDER_SOURCES:%=$(BUILD)/%.o)
 
@@ -30,13 +30,20 @@ all: $(BUILD)/memspy
 $(BUILD)/memspy: $(OBJECTS)
 	$(CC) $(CFLAGS) $(SANITIZE) $(LDFLAGS) $^ $(LIBRARY_LIBS) $(LDLIBS) -o $@
 
+$(OBJECTS) $(RECORDER_OBJECTS): | $(BUILD)/compiler.ok
+
+$(BUILD)/compiler.ok:
+	@printf '#if __GNUC__ < 16 && __clang_major__ < 22\n#error\n#endif\n' | $(CC) -E - >/dev/null 2>&1 || \
+		{ echo "memspy needs GCC 16 or Clang 22, which '$(CC)' is not; name one with make CC=..." >&2; exit 1; }
+	@mkdir -p $(@D) && touch $@
+
 $(BUILD)/%.c.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(CC) $(BASE_FLAGS) $(LIBRARY_FLAGS) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE) -MMD -MP -c $< -o $@
 
 $(BUILD)/src/%.S.o: src/%.S Makefile
 	@mkdir -p $(@D)
-	$(CC) $(BASE_FLAGS) -Wa,-I$(BUILD) -MMD -MP -c $< -o $@
+	$(CC) $(BASE_FLAGS) -MMD -MP -c $< -o $@
 
 $(BUILD)/src/recorder/%.c.o: src/recorder/%.c Makefile
 	@mkdir -p $(@D)
@@ -48,9 +55,7 @@ $(BUILD)/recorder.elf: src/recorder/recorder.ld $(RECORDER_OBJECTS)
 $(BUILD)/recorder.bin: $(BUILD)/recorder.elf
 	$(OBJCOPY) -O binary -j .text $< $@
 
-$(BUILD)/src/probes/recorder_image.S.o: $(BUILD)/recorder.bin
-
-$(BUILD)/src/report/web.S.o: $(wildcard src/report/web/*)
+$(BUILD)/src/probes/channel.c.o: $(BUILD)/recorder.bin
 
 $(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: src/report/%.proto
 	@mkdir -p $(@D)

@@ -13,7 +13,7 @@ FUZZ_LIMIT ?= -max_total_time=120
 DRIVERS ?= $(BUILD)/tests
 SANITIZED := BUILD=$(BUILD)/sanitized DRIVERS=$(DRIVERS) STRIDE=7 ROUNDS=5 \
 	SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all'
-FUZZING := BUILD=$(BUILD)/fuzzing CC=clang SANITIZE='-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all'
+FUZZING := BUILD=$(BUILD)/fuzzing CC=clang-22 SANITIZE='-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all'
 SUBMAKE = $(MAKE) --no-print-directory -j$(JOBS) --output-sync=target
 
 test:
@@ -84,22 +84,24 @@ run-fuzzer-%: $(BUILD)/fuzz/%
 	@G_SLICE=always-malloc $< $(FUZZ_LIMIT) -timeout=20 -artifact_prefix=$<. $<.corpus >$<.log 2>&1 || { tail -40 $<.log; exit 1; }
 	@echo "fuzzer $*: $$(tail -1 $<.log)"
 
-FORMATTED := $(shell find src ui packaging tests -name '*.[ch]' -o -name '*.cpp')
+FORMATTED := $(shell find src ui packaging tests -name node_modules -prune -o \( -name '*.[ch]' -o -name '*.cpp' \) -print)
 TIDIED := $(filter-out %.h,$(FORMATTED))
 
 lint:
 	@tests/packages.sh lint
-	clang-format --dry-run --Werror $(FORMATTED)
+	clang-format-22 --dry-run --Werror $(FORMATTED)
 	mandoc -T lint -W style man/*
-	for script in src/report/web/*.js; do tsc --allowJs --checkJs --noEmit --strict --target es2020 $$script || exit; done
+	npm ci --prefix tests
+	for script in src/report/web/*.js; do \
+		tests/node_modules/.bin/tsc --allowJs --checkJs --noEmit --strict --target es2025 $$script || exit; done
 	$(SUBMAKE) -s all BUILD=$(BUILD)/strict WERROR=-Werror
-	$(SUBMAKE) -s all BUILD=$(BUILD)/strict-clang WERROR=-Werror CC=clang
+	$(SUBMAKE) -s all BUILD=$(BUILD)/strict-clang WERROR=-Werror CC=clang-22
 	$(SUBMAKE) -s -k tidy
 
 tidy: $(TIDIED:%=$(BUILD)/tidy/%.ok)
 
-$(BUILD)/tidy/%.ok: % $(BUILD)/generated/profile.pb-c.h $(filter %.h,$(FORMATTED)) $(shell find . -name .clang-tidy -not -path './$(BUILD)/*')
+$(BUILD)/tidy/%.ok: % $(BUILD)/generated/profile.pb-c.h $(BUILD)/recorder.bin $(filter %.h,$(FORMATTED)) $(shell find . -name .clang-tidy -not -path './$(BUILD)/*')
 	@mkdir -p $(@D)
-	clang-tidy --quiet $< -- $(if $(filter %.cpp,$<),-std=c++17 -fsized-deallocation,$(TEST_FLAGS)) -Itests/corpus >$@.log 2>&1 || \
+	clang-tidy-22 --quiet $< -- $(if $(filter %.cpp,$<),-std=c++23,$(TEST_FLAGS)) -Itests/corpus >$@.log 2>&1 || \
 		{ cat $@.log; exit 1; }
 	@touch $@

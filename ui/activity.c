@@ -6,7 +6,7 @@
 enum { LABEL_COLUMNS = 29, STACK_WIDTH = 120, PANEL_SHARE = 3 };
 
 /* One operation must show beside a burst of hundreds. */
-#define LEAST_HEIGHT 0.3
+static constexpr double LEAST_HEIGHT = 0.3;
 
 static const struct extent_event *event_of(const struct snapshot *snap, uint64_t id)
 {

@@ -124,9 +124,8 @@ static ssize_t take_output(struct console *console)
 	return got;
 }
 
-static void read_output(void *job, void *data)
+static void read_output(void *job, void *)
 {
-	(void)data;
 	struct console *console = job;
 	for (bool is_open = true, has_input = true; is_open && !console->is_closing;) {
 		struct pollfd waits[] = { { console->master, POLLIN, 0 },
@@ -136,13 +135,13 @@ static void read_output(void *job, void *data)
 		char bytes[ARCH_PAGE_BYTES];
 		poll(waits, G_N_ELEMENTS(waits), -1);
 		if (waits[1].revents)
-			eventfd_read(console->wake, &(eventfd_t){ 0 });
+			eventfd_read(console->wake, &(eventfd_t){});
 		if (waits[2].revents) {
 			ssize_t got = read(console->real, bytes, sizeof bytes);
 			has_input = got > 0;
 			write_all(console->master, has_input ? bytes : "\004", has_input ? (size_t)got : 1);
 		}
-		G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
+		[[maybe_unused]] g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
 		is_open = take_output(console) >= 0 || errno == EAGAIN;
 	}
 }
@@ -189,7 +188,7 @@ void console_hand_over(struct console *console, bool with_input)
 {
 	if (!console)
 		return;
-	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
+	[[maybe_unused]] g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&console->lock);
 	replay(console);
 	console->is_handed_over = true;
 	// Only what is waiting: a program that goes on writing must not keep us here.

@@ -129,9 +129,8 @@ static void take_payload(struct ui *ui, const GString *payload)
 	ui->is_stale = true;
 }
 
-static void run(void *job, void *data)
+static void run(void *job, void *)
 {
-	(void)data;
 	struct dashboard *dashboard = job;
 	struct ui *ui = &dashboard->ui;
 	for (unsigned shown_output = 0, changed = true; !dashboard->is_closing && !ui->is_leaving;) {

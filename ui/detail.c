@@ -6,7 +6,7 @@ void detail_open(struct ui *ui, uint64_t id)
 	ui->detail_id = id;
 	ui->view_below = ui->view;
 	ui->view = VIEW_DETAIL;
-	ui->places[VIEW_DETAIL] = (struct place){ 0 };
+	ui->places[VIEW_DETAIL] = (struct place){};
 	// At once: the next snapshot may push the line out of a busy log.
 	page_settle(ui);
 }

@@ -119,13 +119,13 @@ static void append_tabs(GString *line, const struct ui *ui)
 	g_autofree char *state =
 		ui->is_recording && ui->snap->facts
 			? g_strdup_printf(BOLD "snapshot %zu of 0-%zu", ui->snap->index, ui->snap->count - 1)
-		: ui->is_paused                                 ? g_strdup(YELLOW "PAUSED")
-		: ui_has_ended(ui)                              ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
-										  facts_number(ui->snap->facts, "process.exit_status"))
+		: ui->is_paused    ? g_strdup(YELLOW "PAUSED")
+		: ui_has_ended(ui) ? g_strdup_printf(YELLOW "EXITED %" PRIu64,
+						     facts_number(ui->snap->facts, "process.exit_status"))
 		: facts_get(ui->snap->facts, "process.stopped") ? g_strdup(YELLOW "STOPPED")
-		: frame_is_overdue(ui)                          ? g_strdup_printf(YELLOW "BUSY %" PRId64 " s",
-										  (g_get_monotonic_time() - ui->fed_us) / G_USEC_PER_SEC)
-								: g_strdup("");
+		: frame_is_overdue(ui) ? g_strdup_printf(YELLOW "BUSY %" PRId64 " s",
+							 (g_get_monotonic_time() - ui->fed_us) / G_USEC_PER_SEC)
+				       : g_strdup("");
 	g_autoptr(GString) right = g_string_new(NULL);
 	append_position(right, ui);
 	g_string_append_printf(right, "%s%s", right->len && *state ? " " : "", state);

@@ -104,7 +104,7 @@ static GArray *find_growers(const struct ui *ui, uint64_t now_ms)
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(struct grower));
 	struct baseline start = baseline_at(MOMENT(ui, 0), now_ms),
 			middle = baseline_at(MOMENT(ui, (ui->history->len - 1) / 2), now_ms);
-	guint fall_cursors[2 * HISTORY_COLUMNS] = { 0 };
+	guint fall_cursors[2 * HISTORY_COLUMNS] = {};
 	g_auto(site_filter) filter =
 		site_filter_new(ui->snap, &(struct report_options){ .filter = ui_filter(ui) });
 	for (guint i = 0; i < ui->snap->sites->len; i++) {

@@ -24,9 +24,8 @@ static void shift(struct ui *ui, int columns)
 	ui->is_stale = false;
 }
 
-static void go_back(struct ui *ui, int unused)
+static void go_back(struct ui *ui, int)
 {
-	(void)unused;
 	if (ui->view >= TABS) {
 		ui->view = ui->view == VIEW_HELP ? ui->view_before_help : ui->view_below;
 	} else {
@@ -57,9 +56,8 @@ static void step_view(struct ui *ui, int step)
 	show_view(ui, ((int)(ui->view < TABS ? ui->view : ui->view_below) + step + count) % count);
 }
 
-static void open_chosen(struct ui *ui, int unused)
+static void open_chosen(struct ui *ui, int)
 {
-	(void)unused;
 	if (views[ui->view].open && page_chosen(ui))
 		views[ui->view].open(ui, page_chosen(ui));
 }
@@ -79,28 +77,26 @@ static void step_ranking(struct ui *ui, int step)
 	do
 		ui->ranking = &rankings[(ui->ranking - rankings + step + count) % count];
 	while (!report_measures(ui->snap->facts, ui->ranking->counter));
-	ui->places[VIEW_SITES] = (struct place){ 0 };
+	ui->places[VIEW_SITES] = (struct place){};
 }
 
 static void step_layout(struct ui *ui, int step)
 {
 	ui->layout = (ui->layout + (unsigned)step) % SITE_LAYOUTS;
-	ui->places[VIEW_SITES] = (struct place){ 0 };
+	ui->places[VIEW_SITES] = (struct place){};
 	g_hash_table_remove_all(ui->toggled);
 }
 
-static void set_mark(struct ui *ui, int unused)
+static void set_mark(struct ui *ui, int)
 {
-	(void)unused;
 	growth_restart(ui);
 	growth_note(ui, ui->snap);
 	ui->has_mark = true;
 	ui_say(ui, "Marked: Growth now counts from here.");
 }
 
-static void toggle_pause(struct ui *ui, int unused)
+static void toggle_pause(struct ui *ui, int)
 {
-	(void)unused;
 	ui->is_paused = !ui->is_paused;
 	g_string_truncate(ui->progress, 0);
 }
@@ -134,9 +130,8 @@ static void step_arena(struct ui *ui, int step)
 	g_string_truncate(ui->arena_name, 0);
 }
 
-static void follow_arena(struct ui *ui, int unused)
+static void follow_arena(struct ui *ui, int)
 {
-	(void)unused;
 	if (page_chosen(ui))
 		arenas_show_activity(ui, page_chosen(ui));
 }
@@ -146,16 +141,13 @@ static void step_snapshot(struct ui *ui, int step)
 	ui->wanted_snapshot = CLAMP(ui->wanted_snapshot + step, 0, (long)ui->snap->count - 1);
 }
 
-static void redraw(struct ui *ui, int unused)
+static void redraw(struct ui *, int)
 {
-	(void)ui;
-	(void)unused;
 	screen_show(true);
 }
 
-static void leave(struct ui *ui, int unused)
+static void leave(struct ui *ui, int)
 {
-	(void)unused;
 	if (ui->view >= TABS)
 		go_back(ui, 0);
 	else if (ui->console && !ui_has_ended(ui))

@@ -2,6 +2,7 @@
 #include "ui/screen.h"
 
 #include <curses.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <langinfo.h>
 #include <locale.h>
@@ -45,9 +46,8 @@ void screen_wake(void)
 	eventfd_write(screen.wake, 1);
 }
 
-static void on_resize(int signal)
+static void on_resize(int)
 {
-	(void)signal;
 	screen_wake();
 }
 
@@ -75,6 +75,8 @@ static void guard_terminal(void)
 void screen_open(void)
 {
 	screen.file = fopen("/dev/tty", "r+e");
+	if (!screen.file)
+		g_error("the terminal has gone: %s", g_strerror(errno));
 	screen.wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	tcgetattr(fileno(screen.file), &screen.modes);
 	guard_terminal();
@@ -142,7 +144,7 @@ struct key screen_wait(int timeout_ms)
 	poll(waits, G_N_ELEMENTS(waits), timeout_ms);
 	if (waits[0].revents & (POLLHUP | POLLERR))
 		return (struct key){ .code = KEY_HANGUP };
-	eventfd_read(screen.wake, &(eventfd_t){ 0 });
+	eventfd_read(screen.wake, &(eventfd_t){});
 	struct winsize size;
 	if (ioctl(waits[0].fd, TIOCGWINSZ, &size) == 0 && size.ws_row && size.ws_col &&
 	    is_term_resized(size.ws_row, size.ws_col)) {

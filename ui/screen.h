@@ -2,7 +2,6 @@
 #pragma once
 
 #include <glib.h>
-#include <stdbool.h>
 #include <stdint.h>
 
 /* Marks that set the style of the text behind them. The target's text is escaped, and so has none. */

@@ -75,7 +75,7 @@ static void build_flat(struct ui *ui)
 	page_add_text(ui->page.head, "", g_string_append(line, " SITE"));
 	// Each heap's leaders come first among its sites, and are shown in one list.
 	g_autoptr(GArray) leaders = g_array_new(FALSE, FALSE, sizeof(struct leader));
-	size_t counts[HEAP_KINDS] = { 0 };
+	size_t counts[HEAP_KINDS] = {};
 	for (guint i = 0; i < MIN(sites->len, MAX_LISTED_ROWS * HEAP_KINDS); i++) {
 		const struct snapshot_site *site = sites->pdata[i];
 		if (counts[site->heap]++ < MAX_LISTED_ROWS)
@@ -117,7 +117,7 @@ void site_open(struct ui *ui, uint64_t id)
 	ui->site = (uint32_t)id - 1;
 	ui->view_below = ui->view;
 	ui->view = VIEW_SITE;
-	ui->places[VIEW_SITE] = (struct place){ 0 };
+	ui->places[VIEW_SITE] = (struct place){};
 	ui->orders |= ORDER_FOCUS;
 }
 
@@ -135,7 +135,7 @@ static void add_sizes(struct ui *ui, const struct snapshot_site *site)
 	snapshot_class_calls(ui->snap, site, calls);
 	g_autoptr(GString) line = g_string_new(NULL);
 	page_add(ui->page.lines, BOLD "%10s %13s", "SIZE UP TO", "CALLS");
-	for (size_t class = 0; class < SIZE_CLASSES; class ++) {
+	for (size_t class = 0; class < SIZE_CLASSES; class++) {
 		if (!calls[class])
 			continue;
 		g_string_printf(line, "%10s %13s  " GREEN,

@@ -112,7 +112,7 @@ extern const struct view views[VIEWS];
 /* page.c */
 void page_init(struct page *page);
 void page_clear(struct page *page);
-void page_add(GPtrArray *lines, const char *format, ...) G_GNUC_PRINTF(2, 3);
+[[gnu::format(printf, 2, 3)]] void page_add(GPtrArray *lines, const char *format, ...);
 /** Adds each line of @text, the first in the style @mark, and empties @text. */
 void page_add_text(GPtrArray *lines, const char *mark, GString *text);
 /** Adds a line that can be chosen, and empties @text. @id is not 0. */
@@ -129,7 +129,7 @@ uint64_t page_chosen(const struct ui *ui);
 /** Its filter, as the reports take it. */
 const char *ui_filter(const struct ui *ui);
 bool ui_has_ended(const struct ui *ui);
-void ui_say(struct ui *ui, const char *format, ...) G_GNUC_PRINTF(2, 3);
+[[gnu::format(printf, 2, 3)]] void ui_say(struct ui *ui, const char *format, ...);
 
 /* frame.c */
 void frame_draw(struct ui *ui);

@@ -135,7 +135,7 @@ void arena_add_extent(struct arena *arena, struct remote_range range, enum exten
 uint64_t arena_claim(struct reading *reading, struct arena *arena, struct remote_range range,
 		     enum ledger_row row);
 /** Says once that the figures are incomplete, and why. */
-void reading_fall_short(struct reading *reading, const char *format, ...) G_GNUC_PRINTF(2, 3);
+[[gnu::format(printf, 2, 3)]] void reading_fall_short(struct reading *reading, const char *format, ...);
 
 /** Classes are 8 bytes apart up to 128, and then four to each doubling, which includes all of jemalloc's. */
 enum { CLASS_COUNT = 16 + 4 * 41 };

@@ -20,5 +20,5 @@ const struct entry_point cxx_operators[] = {
 	{ "_ZdaPvm", &sig_free },
 	{ "_ZdlPvmSt11align_val_t", &sig_free },
 	{ "_ZdaPvmSt11align_val_t", &sig_free },
-	{ 0 },
+	{},
 };

@@ -3,6 +3,8 @@
 
 #include "probes/event.h"
 
+#include <stdckdint.h>
+
 enum operation {
 	OP_ALLOC,
 	OP_FREE,
@@ -62,7 +64,7 @@ survey_function allocators_survey;
 static inline uint64_t spec_size(const struct probe_spec *spec, const uint64_t *args)
 {
 	uint64_t size_bytes = args[spec->size - ARG0];
-	if (spec->count && __builtin_mul_overflow(size_bytes, args[spec->count - ARG0], &size_bytes))
+	if (spec->count && ckd_mul(&size_bytes, size_bytes, args[spec->count - ARG0]))
 		return UINT64_MAX;
 	return size_bytes;
 }

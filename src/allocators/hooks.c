@@ -72,7 +72,7 @@ void hooks_probe_table(struct lookout *lookout, struct probes *probes, const str
 			continue;
 		for (size_t slot = 0; slot < EXTENT_OPERATIONS; slot++)
 			slots |= (unsigned)(functions[slot] == functions[i]) << slot;
-		struct remote_range function = { 0 };
+		struct remote_range function = {};
 		if (!known)
 			function = cfi_function_from(module->image, functions[i] - module->bias);
 		if (known || function.start < function.end)
@@ -101,7 +101,7 @@ static unsigned slots_of(const struct lookout *lookout, const struct probe_spec 
 
 static uint8_t read_flags(const struct lookout *lookout, const uint64_t *args, uint8_t zero, uint8_t commit)
 {
-	uint8_t values[2] = { 0 };
+	uint8_t values[2] = {};
 	target_read_some(lookout->target, args[ALLOC_ZERO], &values[0], 1);
 	target_read_some(lookout->target, args[ALLOC_COMMIT], &values[1], 1);
 	return (values[0] ? zero : 0) | (values[1] ? commit : 0);

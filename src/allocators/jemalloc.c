@@ -13,18 +13,17 @@ static const struct signature sig_xallocx = {
 /** A call that writes may install hooks, and @block points to what it writes. One that does not even read may
  * free an arena. */
 #define CONTROL(args, written)                                                                                 \
-	{                                                                                                      \
-		{ .arg_count = (args),                                                                         \
-		  .at_return = true,                                                                           \
-		  .inner = true,                                                                               \
-		  .nesting = NESTING_SHOWS,                                                                    \
-		  .optional = true,                                                                            \
-		  .waits = WAIT_ALWAYS,                                                                        \
-		  .waits_at_return = true,                                                                     \
-		  .needed_arg = (written),                                                                     \
-		  .unless_arg = (written)-2 },                                                                 \
-			.operation = OP_CONTROL, .block = (written)                                            \
-	}
+	{ { .arg_count = (args),                                                                               \
+	    .at_return = true,                                                                                 \
+	    .inner = true,                                                                                     \
+	    .nesting = NESTING_SHOWS,                                                                          \
+	    .optional = true,                                                                                  \
+	    .waits = WAIT_ALWAYS,                                                                              \
+	    .waits_at_return = true,                                                                           \
+	    .needed_arg = (written),                                                                           \
+	    .unless_arg = (written) - 2 },                                                                     \
+	  .operation = OP_CONTROL,                                                                             \
+	  .block = (written) }
 
 static const struct signature sig_mallctl = CONTROL(5, ARG3), sig_mallctlbymib = CONTROL(6, ARG4);
 
@@ -32,7 +31,7 @@ static const struct entry_point extras[] = {
 	{ "mallctl", &sig_mallctl }, { "mallctlbymib", &sig_mallctlbymib },
 	{ "mallocx", &sig_malloc },  { "rallocx", &sig_realloc },
 	{ "xallocx", &sig_xallocx }, { "dallocx", &sig_free },
-	{ "sdallocx", &sig_free },   { 0 },
+	{ "sdallocx", &sig_free },   {},
 };
 
 const struct allocator jemalloc_allocator = { "jemalloc",
@@ -44,7 +43,7 @@ int32_t jemalloc_discarded_arena(const struct target *target, const struct probe
 {
 	// These numbers stand for the names in every version from 5.2.1 to 5.3.1.
 	enum { MIB_ARENA = 8, MIB_RESET = 3, MIB_DESTROY = 4 };
-	uint64_t mib[3] = { 0 };
+	uint64_t mib[3] = {};
 	char name[32] = "", *rest = name;
 	if (spec == &sig_mallctlbymib.spec && args[1] == G_N_ELEMENTS(mib))
 		target_read_some(target, args[0], mib, sizeof mib);

@@ -294,9 +294,8 @@ static bool find_word(struct search *search, struct remote_range range, variable
 	return false;
 }
 
-static bool is_first_base(struct search *search, remote_addr address, uint64_t word)
+static bool is_first_base(struct search *search, remote_addr, uint64_t word)
 {
-	(void)address;
 	search->base = word;
 	return word % ARCH_PAGE_BYTES == BASE_IN_BLOCK &&
 	       jemalloc_metadata_owner(&search->peeker, word - BASE_IN_BLOCK) == 0 &&

@@ -4,7 +4,7 @@
 
 enum { WORD = sizeof(uint64_t), WORDS_IN_PAGE = ARCH_PAGE_BYTES / WORD };
 /** From 5.3.0, a thread's cache of pointers starts with this. */
-static const uint64_t thread_cache_mark = 0x7a7a7a7a7a7a7a7a;
+static constexpr uint64_t thread_cache_mark = 0x7a7a7a7a7a7a7a7a;
 enum { MIN_THREAD_CACHE_BYTES = 16 << 10, MAX_THREAD_CACHE_BYTES = 64 << 10 };
 
 struct walk {

@@ -31,7 +31,7 @@ const struct entry_point malloc_family[] = {
 	{ "memalign", &sig_memalign },
 	{ "valloc", &sig_malloc },
 	{ "pvalloc", &sig_malloc },
-	{ 0 },
+	{},
 };
 
 #define INNER .inner = true, .optional = true
@@ -48,7 +48,7 @@ const struct signature sig_trim = { { RETURNS(1), INNER, .nesting = NESTING_SHOW
 
 const struct entry_point mapping_functions[] = {
 	{ "mmap", &sig_mmap },     { "mmap64", &sig_mmap },       { "munmap", &sig_munmap },
-	{ "mremap", &sig_mremap }, { "mprotect", &sig_mprotect }, { 0 },
+	{ "mremap", &sig_mremap }, { "mprotect", &sig_mprotect }, {},
 };
 
 /** A static program has only the names that libc itself uses. */
@@ -57,10 +57,10 @@ const struct entry_point libc_mapping_functions[] = {
 	{ "__madvise", &sig_madvise },
 	{ "sbrk", &sig_sbrk },
 	{ "__sbrk", &sig_sbrk },
-	{ 0 },
+	{},
 };
 
-static const struct entry_point glibc_extras[] = { { "malloc_trim", &sig_trim }, { 0 } };
+static const struct entry_point glibc_extras[] = { { "malloc_trim", &sig_trim }, {} };
 
 const struct allocator glibc_allocator = {
 	"glibc", (const char *const[]){ "gnu_get_libc_version", "_int_malloc", "__libc_setup_tls", NULL },

@@ -45,7 +45,7 @@ static struct remote_range data_of(const struct loaded_module *module)
 			return (struct remote_range){ align_down(module->bias + segments[i].p_vaddr,
 								 ARCH_PAGE_BYTES),
 						      module->range.end };
-	return (struct remote_range){ 0 };
+	return (struct remote_range){};
 }
 
 void lookout_add_module(struct lookout *lookout, struct probes *probes, const struct loaded_module *module,
@@ -81,9 +81,8 @@ void lookout_add_module(struct lookout *lookout, struct probes *probes, const st
 	}
 }
 
-static gboolean key_is_in(void *address, void *value, void *range)
+static gboolean key_is_in(void *address, void *, void *range)
 {
-	(void)value;
 	return range_contains(*(const struct remote_range *)range, GPOINTER_TO_SIZE(address));
 }
 
@@ -174,11 +173,15 @@ struct tenant *lookout_jemalloc_in(const struct lookout *lookout, const struct m
 	return NULL;
 }
 
+static bool keeps_no_dirty_pages(const struct lookout *lookout, int32_t arena)
+{
+	return arena < 0 || arena >= JEMALLOC_MAX_ARENAS || lookout->decay_ms[arena] == 0;
+}
+
 /** jemalloc purges within free() what it is told not to keep, and from 5.3, whatever is oversize. */
 static bool purges_at_once(const struct lookout *lookout, const struct extent_event *event)
 {
-	return event->size_bytes >= OVERSIZE_BYTES || event->arena < 0 || event->arena >= JEMALLOC_MAX_ARENAS ||
-	       lookout->decay_ms[event->arena] == 0;
+	return event->size_bytes >= OVERSIZE_BYTES || keeps_no_dirty_pages(lookout, event->arena);
 }
 
 void lookout_explain(struct lookout *lookout, struct extent_event *event, const struct call_context *context)
@@ -201,10 +204,11 @@ void lookout_explain(struct lookout *lookout, struct extent_event *event, const 
 	} else if (!operation_releases(event->operation)) {
 		event->cause = context->origin ? CAUSE_ALLOCATION : CAUSE_FREE;
 	} else if (jemalloc) {
-		event->cause = purges_at_once(lookout, event) &&
-					       (!allocating || lookout->decay_ms[MAX(event->arena, 0)] == 0)
-				       ? CAUSE_FREE
-				       : CAUSE_DECAY;
+		event->cause =
+			purges_at_once(lookout, event) &&
+					(!allocating || keeps_no_dirty_pages(lookout, MAX(event->arena, 0)))
+				? CAUSE_FREE
+				: CAUSE_DECAY;
 	} else {
 		event->cause = allocating ? CAUSE_ALLOCATION : CAUSE_FREE;
 	}

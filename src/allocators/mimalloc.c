@@ -66,7 +66,7 @@ static const struct entry_point extras[] = {
 	ALIGNED_FORMS("mi_heap_zalloc", &sig_memalign),
 	ALIGNED_FORMS("mi_heap_calloc", &sig_heap_calloc),
 	ALIGNED_FORMS("mi_heap_realloc", &sig_heap_realloc),
-	{ 0 },
+	{},
 };
 
 const struct allocator mimalloc_allocator = {

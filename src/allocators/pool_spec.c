@@ -91,7 +91,7 @@ static bool add_function(struct pool *pool, uint8_t number, const struct role *r
 	g_ptr_array_add(pool->functions, function);
 	function->text = g_strstrip(g_strndup(value, (size_t)(open - value)));
 	g_autofree char *list = *open ? g_strndup(open + 1, strlen(open) - 2) : g_strdup("");
-	uint8_t at[PARAMS] = { 0 }, count = 0;
+	uint8_t at[PARAMS] = {}, count = 0;
 	if (!*function->text)
 		return fail(error, ERROR_USAGE, "the function's name is missing");
 	if (!parse_parameters(list, role, at, &count, error))

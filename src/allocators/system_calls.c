@@ -153,7 +153,7 @@ static bool find_record(const struct lookout *lookout, const struct jemalloc *je
 			const struct waiting_call *call, struct remote_range range,
 			struct jemalloc_extent *extent)
 {
-	uint64_t words[ARCH_KEPT_REGS + SEARCHED_STACK_WORDS] = { 0 };
+	uint64_t words[ARCH_KEPT_REGS + SEARCHED_STACK_WORDS] = {};
 	memcpy(words, &call->kept, sizeof call->kept);
 	target_read_some(lookout->target, call->caller_sp, words + ARCH_KEPT_REGS,
 			 SEARCHED_STACK_WORDS * sizeof *words);
@@ -242,7 +242,7 @@ static bool trim_to_heap(struct thread_notes *notes, const struct raw_event *cal
 	}
 	if (event->operation == EXTENT_DALLOC && range_contains(notes->reserved, event->address))
 		return range_contains(notes->kept, event->address);
-	notes->reserved = (struct remote_range){ 0 };
+	notes->reserved = (struct remote_range){};
 	return true;
 }
 

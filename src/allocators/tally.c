@@ -15,7 +15,7 @@ static struct tally_step step_at(const struct tally *tally, const struct page_ru
 				 remote_addr end)
 {
 	if (run == residency_end(tally->residency) || (start = MAX(start, run->range.start)) >= end)
-		return (struct tally_step){ 0 };
+		return (struct tally_step){};
 	return (struct tally_step){
 		&tally->pages[run->first_page + (start - run->range.start) / ARCH_PAGE_BYTES], run, start,
 		MIN(end, align_down(start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES)

@@ -25,7 +25,7 @@ static const struct entry_point extras[] = {
 	{ "tc_deletearray_aligned", &sig_free },
 	{ "tc_deletearray_aligned_nothrow", &sig_free },
 	{ "tc_deletearray_sized_aligned", &sig_free },
-	{ 0 },
+	{},
 };
 
 const struct allocator tcmalloc_allocator = { "tcmalloc", (const char *const[]){ "tc_malloc", NULL }, extras,

@@ -15,7 +15,7 @@
 #define ARCH_ELF_MACHINE EM_X86_64
 #define ARCH_AUDIT AUDIT_ARCH_X86_64
 /** How far a patched entry can be from its stub, less room for the module's own data. */
-#define ARCH_JUMP_REACH_BYTES (1ULL << 30)
+static constexpr uint64_t ARCH_JUMP_REACH_BYTES = 1ULL << 30;
 
 /* Registers */
 

@@ -196,15 +196,16 @@ static json_t *heap_facts(const struct session *session)
 	return heaps;
 }
 
-static json_t *build_ids(const struct catalog *catalog)
+/** By path: the build IDs, or else the fingerprints of the modules that have none. */
+static json_t *builds(const struct catalog *catalog, bool with_ids)
 {
 	json_t *ids = json_object();
 	g_autoptr(GList) modules = catalog_modules(catalog);
 	for (const GList *item = modules; item; item = item->next) {
 		const struct module *module = item->data;
 		g_autofree char *path = g_utf8_make_valid(module->path, -1);
-		if (module->build_id)
-			json_object_set_new(ids, path, json_string(module->build_id));
+		if (module->fingerprint && with_ids == (module->build_id != NULL))
+			json_object_set_new(ids, path, json_string(module->fingerprint));
 	}
 	return ids;
 }
@@ -215,11 +216,13 @@ json_t *facts_of(const struct session *session, const char *reason)
 	json_object_update(facts, session->inspection.facts);
 	for (size_t kind = HEAP_FIRST_POOL; kind < heap_kind_count(session->heap); kind++)
 		json_array_append_new(pools, json_text(heap_name(session->heap, kind)));
-	json_object_update_new(facts, json_pack("{so so so* so so* sO* so}", "process", process_facts(session),
-						"capture", capture_facts(session), "heaps",
-						session->measured ? heap_facts(session) : NULL, "pools", pools,
-						"rss", rss_facts(session), "leaks", session->leaks, "build_ids",
-						build_ids(session->workshop->catalog)));
+	json_object_update_new(facts,
+			       json_pack("{so so so* so so* sO* so so}", "process", process_facts(session),
+					 "capture", capture_facts(session), "heaps",
+					 session->measured ? heap_facts(session) : NULL, "pools", pools, "rss",
+					 rss_facts(session), "leaks", session->leaks, "build_ids",
+					 builds(session->workshop->catalog, true), "layouts",
+					 builds(session->workshop->catalog, false)));
 	if (session->measured)
 		json_object_set_new(
 			facts, "arenas",

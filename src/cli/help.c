@@ -149,7 +149,7 @@ bool completion_print(FILE *out, const char *name, GError **error)
 	static const struct shell {
 		const char *name;
 		void (*print)(FILE *out);
-	} shells[] = { { "bash", print_bash }, { "zsh", print_zsh }, { "fish", print_fish }, { 0 } };
+	} shells[] = { { "bash", print_bash }, { "zsh", print_zsh }, { "fish", print_fish }, {} };
 	const struct shell *shell = parse_choice(name, shells, sizeof *shells, error);
 	if (shell)
 		shell->print(out);

@@ -17,9 +17,8 @@ struct census *inspection_new_census(struct session *session)
 	return census;
 }
 
-static void take(void *job, void *data)
+static void take(void *job, void *)
 {
-	(void)data;
 	struct inspection *inspection = job;
 	census_take(inspection->census);
 	inspection->is_taken = true;

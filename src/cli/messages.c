@@ -10,9 +10,8 @@ static message_taker *taker;
 static void *taker_data;
 static GString *held;
 
-static void speak(void *line, void *data)
+static void speak(void *line, void *)
 {
-	(void)data;
 	fputs(line, stderr);
 	g_free(line);
 }
@@ -24,11 +23,9 @@ static void post(char *text)
 	g_thread_pool_push(speaker, text, NULL);
 }
 
-static void tell(bool is_progress, const char *format, va_list args) G_GNUC_PRINTF(2, 0);
-
-static void tell(bool is_progress, const char *format, va_list args)
+[[gnu::format(printf, 2, 0)]] static void tell(bool is_progress, const char *format, va_list args)
 {
-	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+	[[maybe_unused]] g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
 	if (is_progress && !taker)
 		return;
 	g_autofree char *text = g_strdup_vprintf(format, args);
@@ -62,7 +59,7 @@ void say_progress(const char *format, ...)
 
 void say_to(message_taker *new_taker, void *data)
 {
-	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+	[[maybe_unused]] g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
 	if (held)
 		post(g_string_free(held, FALSE));
 	held = new_taker ? g_string_new(NULL) : NULL;
@@ -72,7 +69,7 @@ void say_to(message_taker *new_taker, void *data)
 
 void say_flush(void)
 {
-	G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+	[[maybe_unused]] g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
 	if (speaker)
 		g_thread_pool_free(g_steal_pointer(&speaker), FALSE, TRUE);
 }

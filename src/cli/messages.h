@@ -2,13 +2,12 @@
 #pragma once
 
 #include <glib.h>
-#include <stdbool.h>
 
 /** One line after "memspy: ", escaped. It may be written a little later: a stuck terminal must not stall a
  * target. */
-void say(const char *format, ...) G_GNUC_PRINTF(1, 2);
+[[gnu::format(printf, 1, 2)]] void say(const char *format, ...);
 /** What memspy is busy with. Only a dashboard shows it. */
-void say_progress(const char *format, ...) G_GNUC_PRINTF(1, 2);
+[[gnu::format(printf, 1, 2)]] void say_progress(const char *format, ...);
 
 typedef void message_taker(void *data, const char *text, bool is_progress);
 /** While there is a @taker, it is told instead; the lines are written once it is NULL again. */

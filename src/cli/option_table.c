@@ -48,7 +48,7 @@ const struct command_row command_rows[] = {
 				 OPERAND_SHELL,
 				 "print a shell's completions",
 				 { "source <(memspy completion bash)" } },
-	[COMMANDS] = { 0 },
+	[COMMANDS] = {},
 };
 
 static const char *const probe_kinds[] = { [PROBES_JUMP] = "jump", [PROBES_BREAK] = "break", NULL };
@@ -282,7 +282,7 @@ const struct option_row option_rows[] = {
 	  "exit with 23 on more growth than this size or percentage" },
 	{ "help", 'h', ALL, FLAG(help), "show this help" },
 	{ "version", 0, ALL, FLAG(version), "show the version" },
-	{ 0 },
+	{},
 };
 
 char *option_choices(const struct option_row *row, enum command command)

@@ -46,7 +46,7 @@ static bool refuse_unknown(const struct options *options, const struct option *k
 /** @argv starts with the command's name. */
 static bool parse_options(int argc, char **argv, struct options *options, GError **error)
 {
-	struct option long_options[MAX_OPTIONS] = { 0 }, *next = long_options;
+	struct option long_options[MAX_OPTIONS] = {}, *next = long_options;
 	// What follows the program's name is the program's.
 	g_autoptr(GString) letters = g_string_new(options->command == COMMAND_RUN ? "+:" : ":");
 	for (const struct option_row *row = option_rows; row->name; row++) {

@@ -13,7 +13,7 @@ enum { SCREEN_PERIOD_MS = 500, CENSUS_PATIENCE_MS = 1000, METRIC_SITES = 2000 };
 static uint64_t cpu_ms_of(pid_t pid)
 {
 	clockid_t clock;
-	struct timespec time = { 0 };
+	struct timespec time = {};
 	if (clock_getcpuclockid(pid, &clock) == 0)
 		clock_gettime(clock, &time);
 	return (uint64_t)(time.tv_sec * 1000 + time.tv_nsec / 1000000);

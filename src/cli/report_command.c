@@ -121,9 +121,8 @@ struct side {
 	GError *failure;
 };
 
-static void read_side(void *job, void *unused)
+static void read_side(void *job, void *)
 {
-	(void)unused;
 	struct side *side = job;
 	side->snap = recording_read(side->path, side->index, NULL, NULL, &side->failure);
 }

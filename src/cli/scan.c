@@ -196,7 +196,7 @@ static json_t *scan_now(struct session *session, enum scan_moment moment, const 
 	int64_t pause_us = g_get_monotonic_time() - started_us;
 	if (moment == SCAN_RUNNING)
 		target_resume(session->target);
-	struct leak_verdict verdict = { 0 };
+	struct leak_verdict verdict = {};
 	if (scan && !failure)
 		verdict = leak_scan_judge(scan, session->heap,
 					  session->workshop->options->suppressions->len ? is_suppressed : NULL,

@@ -16,9 +16,8 @@ static _Atomic uint32_t signal_count;
 /** The futex that is about to be slept on. Changing it is what keeps a signal from being slept through. */
 static _Atomic uint32_t *_Atomic sleeping_on;
 
-static void on_signal(int signal, siginfo_t *info, void *context)
+static void on_signal(int signal, siginfo_t *info, void *)
 {
-	(void)context;
 	details[signal] = *info;
 	pending[signal] = true;
 	signal_count++;

@@ -65,11 +65,16 @@ bool parse_number(const char *text, const char *what, int64_t least, int64_t *va
 	       fail(error, ERROR_USAGE, "'%s' is not %s: a whole number from %d up", text, what, (int)least);
 }
 
+static const void *next_row(const void *row, size_t row_bytes)
+{
+	return (const uint8_t *)row + row_bytes;
+}
+
 const void *parse_choice(const char *text, const void *table, size_t row_bytes, GError **error)
 {
 	g_autofree char *clean = g_strstrip(g_strdup(text));
 	g_autoptr(GString) names = g_string_new(NULL);
-	for (const char *const *name = table; *name; name += row_bytes / sizeof *name) {
+	for (const char *const *name = table; *name; name = next_row(name, row_bytes)) {
 		if (g_ascii_strcasecmp(clean, *name) == 0)
 			return name;
 		g_string_append_printf(names, "%s%s", names->len ? ", " : "", *name);
@@ -82,7 +87,7 @@ const char *nearest_choice(const char *text, const void *table, size_t row_bytes
 {
 	const char *nearest = NULL;
 	size_t least = SIZE_MAX;
-	for (const char *const *name = table; *name; name += row_bytes / sizeof *name) {
+	for (const char *const *name = table; *name; name = next_row(name, row_bytes)) {
 		size_t distance = spelling_distance(text, *name);
 		nearest = distance < least ? *name : nearest;
 		least = MIN(least, distance);

@@ -381,6 +381,8 @@ static void wait_for_program(struct watch *watch)
 static void release_streams(void)
 {
 	g_auto(descriptor) null = open("/dev/null", O_RDWR | O_CLOEXEC);
+	if (null < 0)
+		return;
 	dup2(null, STDIN_FILENO);
 	dup2(null, STDOUT_FILENO);
 }

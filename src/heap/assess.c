@@ -181,7 +181,7 @@ bool assessor_step(struct assessor *assessor)
 	}
 	if (count)
 		return false;
-	assessor->cursor = (struct live_cursor){ 0 };
+	assessor->cursor = (struct live_cursor){};
 	if (assessor->is_claiming) {
 		pin_the_rest(assessor->census);
 		assessor->is_claiming = false;

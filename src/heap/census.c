@@ -212,7 +212,7 @@ static void discount_locked(struct census *self)
 	bool has_said = false;
 	for (guint i = 0; self->kernel.figures[AREA_LOCKED] && i < self->reading.arenas->len; i++) {
 		struct arena *arena = self->reading.arenas->pdata[i];
-		uint64_t rows[LEDGER_ROWS] = { 0 };
+		uint64_t rows[LEDGER_ROWS] = {};
 		for (guint j = 0; j < arena->extents->len; j++) {
 			struct remote_range range = g_array_index(arena->extents, struct extent, j).range;
 			const struct mapping *row = maps_find(list, range.start);
@@ -291,7 +291,7 @@ static int cell_of(const uint64_t *rows, const uint64_t *states, uint64_t cell_b
 
 static char *draw_pages(struct tally *tally, const struct arena *arena)
 {
-	uint64_t total = 0, filled = 0, rows[LEDGER_ROWS] = { 0 }, states[EXTENT_STATES] = { 0 };
+	uint64_t total = 0, filled = 0, rows[LEDGER_ROWS] = {}, states[EXTENT_STATES] = {};
 	const struct extent *extents = (const struct extent *)arena->extents->data;
 	for (guint i = 0; i < arena->extents->len; i++)
 		total += extents[i].range.end - extents[i].range.start;

@@ -7,7 +7,7 @@ static GArray *list_blocks(const struct heap *heap, int32_t arena)
 	GArray *blocks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	g_autoptr(GTree) known = range_set_new();
 	size_t count = 0;
-	struct live_cursor cursor = { 0 };
+	struct live_cursor cursor = {};
 	for (const struct live_entry *entries;
 	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));) {
 		for (const struct live_entry *entry = entries; entry < entries + count; entry++) {

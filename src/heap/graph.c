@@ -69,7 +69,7 @@ void graph_arrange(struct graph *graph)
 	g_array_append_vals(graph->nodes, &(struct graph_node){ .start = UINT64_MAX - 1 }, 1);
 	nodes = (struct graph_node *)graph->nodes->data;
 	graph->span = count ? (struct remote_range){ nodes[0].start, node_end(&nodes[count - 1]) }
-			    : (struct remote_range){ 0 };
+			    : (struct remote_range){};
 	for (uint32_t i = 0, next = 0; i < count; i++) {
 		for (uint64_t region = nodes[i].start >> REGION_BITS;
 		     region <= (node_end(&nodes[i]) - 1) >> REGION_BITS; region++) {
@@ -113,7 +113,7 @@ uint32_t graph_find(const struct graph *graph, remote_addr address)
 void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
 		  struct graph *graph)
 {
-	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), { 0 }, 0 };
+	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), {}, 0 };
 }
 
 void scanner_clear(struct scanner *scanner)
@@ -161,9 +161,8 @@ void scanner_scan(struct scanner *scanner, struct remote_range range, remote_add
 	}
 }
 
-static void add_edge(void *edges, remote_addr at, uint32_t node)
+static void add_edge(void *edges, remote_addr, uint32_t node)
 {
-	(void)at;
 	if (((GArray *)edges)->len < UINT32_MAX / sizeof node)
 		g_array_append_val(edges, node);
 }
@@ -176,9 +175,8 @@ struct linker {
 	GThreadPool *thread;
 };
 
-static void link_share(void *job, void *unused)
+static void link_share(void *job, void *)
 {
-	(void)unused;
 	struct linker *linker = job;
 	const struct graph *graph = linker->scanner.graph;
 	struct scanner scanner = linker->scanner;

@@ -49,7 +49,7 @@ struct heap *heap_fork(const struct heap *heap)
 		segment_copy(&heap->histograms, MIN(heap->histograms.size_bytes,
 						    heap->histogram_count * sizeof(uint64_t[SIZE_CLASSES])));
 	copy->cohorts = segment_copy(&heap->cohorts, heap->cohort_count * sizeof(struct cohort));
-	copy->changed_sites = (struct segment){ 0 };
+	copy->changed_sites = (struct segment){};
 	make_indexes(copy);
 	sites_change_all(copy);
 	for (uint32_t id = 1; id < heap->site_count; id++) {
@@ -200,7 +200,7 @@ static inline struct live_block take_pending(struct thread_record *thread, remot
 			return block;
 		}
 	}
-	return (struct live_block){ 0 };
+	return (struct live_block){};
 }
 
 /** Returns whether the call has given a block at @place. */
@@ -224,8 +224,8 @@ static inline bool end_resize(struct heap *heap, const struct raw_event *event, 
 	return true;
 }
 
-__attribute__((noinline)) static void apply_rare(struct heap *heap, const struct raw_event *event,
-						 uint32_t location_count)
+[[gnu::noinline]] static void apply_rare(struct heap *heap, const struct raw_event *event,
+					 uint32_t location_count)
 {
 	if (event->kind == EVENT_LANE_OPENS) {
 		threads_open_lane(heap, event->lane, (uint32_t)event->args[0]);
@@ -278,8 +278,8 @@ static inline struct place place_of(const struct heap *heap, const struct raw_ev
 	return place;
 }
 
-__attribute__((flatten)) void heap_apply(struct heap *heap, const struct raw_event *events, size_t count,
-					 uint64_t now_ms)
+[[gnu::flatten]] void heap_apply(struct heap *heap, const struct raw_event *events, size_t count,
+				 uint64_t now_ms)
 {
 	heap->now_ms = now_ms;
 	uint32_t location_count = catalog_location_count(heap->catalog);
@@ -385,7 +385,7 @@ unsigned heap_segment_count(const struct heap *heap)
 	for (size_t i = 0; i < G_N_ELEMENTS(own); i++)
 		count += own[i]->base != NULL;
 	for (size_t kind = 0, entries = 0; kind < heap_kind_count(heap); kind++)
-		for (struct live_cursor cursor = { 0 };
+		for (struct live_cursor cursor = {};
 		     kind != HEAP_MMAP &&
 		     live_table_slice(heap_live_table(heap, kind), &cursor, SIZE_MAX, &entries);)
 			count++;

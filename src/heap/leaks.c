@@ -24,7 +24,7 @@ struct leak_scan {
 	enum scan_moment moment;
 };
 
-#define ROOT_BIT (1U << 31)
+static constexpr uint32_t ROOT_BIT = 1U << 31;
 
 static void add_older_block(void *data, struct remote_range block, bool cached)
 {
@@ -57,7 +57,7 @@ static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
 {
 	struct graph *graph = &scan->graph;
 	bulk_make_room(graph->nodes, heap->totals[HEAP_MALLOC].live_blocks);
-	struct live_cursor cursor = { 0 };
+	struct live_cursor cursor = {};
 	size_t count = 0;
 	for (const struct live_entry *entries;
 	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));)
@@ -233,9 +233,8 @@ static void find_roots(struct leak_scan *scan, struct scanner *scanner, const st
 	}
 }
 
-static void take_census(void *census, void *unused)
+static void take_census(void *census, void *)
 {
-	(void)unused;
 	census_take(census);
 }
 

@@ -7,7 +7,7 @@
 #include "arch/arch.h"
 #include "heap/segment.h"
 
-#define LIVE_VALUE_MASK ((1ULL << 48) - 1)
+static constexpr uint64_t LIVE_VALUE_MASK = (1ULL << 48) - 1;
 
 enum {
 	LIVE_DIRECTORY_BITS = 10,
@@ -137,7 +137,7 @@ static inline struct live_block live_table_take_hashed(struct live_table *table,
 			hole = at;
 		}
 	}
-	entries[hole] = (struct live_entry){ 0 };
+	entries[hole] = (struct live_entry){};
 	shard->room++;
 	return block;
 }

@@ -8,9 +8,8 @@ static struct remote_range range_of(const struct pending_block *piece)
 	return (struct remote_range){ piece->address, piece->address + piece->block.size_bytes };
 }
 
-static int compare_pieces(const void *left, const void *right, void *data)
+static int compare_pieces(const void *left, const void *right, void *)
 {
-	(void)data;
 	struct remote_range a = range_of(left), b = range_of(right);
 	return a.end <= b.start ? -1 : a.start >= b.end;
 }

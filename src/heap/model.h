@@ -153,8 +153,8 @@ bool context_interpret(struct heap *heap, const struct raw_event *event, const s
  * A sample stands for 1/p blocks, where p was its chance. Counters are whole numbers, so that is rounded up or
  * down at random, with the right odds, and the top bit of the block's size remembers which.
  */
-#define ROUNDED_UP (1ULL << 47)
-#define MAX_BLOCK_BYTES (ROUNDED_UP - 1)
+static constexpr uint64_t ROUNDED_UP = 1ULL << 47;
+static constexpr uint64_t MAX_BLOCK_BYTES = ROUNDED_UP - 1;
 
 static inline double sample_weight(const struct heap *heap, uint64_t size_bytes)
 {

@@ -196,7 +196,7 @@ uint64_t heap_size_of_call(struct heap *heap, const struct probe_spec *spec, con
 		pool->takes_ints ||
 		(address &&
 		 lookout_overruns(heap->lookout, (struct remote_range){ address, address + size_bytes }));
-	uint64_t args[ARCH_MAX_ARGS] = { 0 };
+	uint64_t args[ARCH_MAX_ARGS] = {};
 	for (size_t i = 0; i < spec->arg_count; i++)
 		args[i] = (uint32_t)given[i];
 	return pool->takes_ints ? MIN(spec_size(spec, args), MAX_BLOCK_BYTES) : size_bytes;
@@ -233,7 +233,7 @@ void pools_apply(struct heap *heap, const struct raw_event *event, const struct 
 		return;
 	remote_addr address = event->args[event->spec->arg_count];
 	uint64_t size_bytes = heap_size_of_call(heap, event->spec, event->args, address);
-	struct live_block block = { 0 };
+	struct live_block block = {};
 	heap->totals[kind].failed_calls += !address && size_bytes;
 	if (thread->resizing.block.cohort && thread->resizing.kind == kind) {
 		struct pool_resize resize = thread->resizing;

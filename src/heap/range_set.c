@@ -1,8 +1,7 @@
 #include "heap/range_set.h"
 
-static int compare(const void *left, const void *right, void *data)
+static int compare(const void *left, const void *right, void *)
 {
-	(void)data;
 	struct remote_range a = ((const struct owned_range *)left)->range,
 			    b = ((const struct owned_range *)right)->range;
 	return a.end <= b.start ? -1 : a.start >= b.end;

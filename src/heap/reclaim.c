@@ -34,7 +34,7 @@ static void move_lane(struct move *move, struct heap_lane *lane)
 
 static void add_to_sum(struct heap *heap, struct site *sum, const struct site *site, const uint64_t *histograms)
 {
-	for (unsigned class = 0; class < SIZE_CLASSES; class ++)
+	for (unsigned class = 0; class < SIZE_CLASSES; class++)
 		site_histogram(heap, sum)[class] +=
 			site->histogram ? histograms[(size_t)site->histogram * SIZE_CLASSES + class]
 			: class == size_class_of(site->largest) ? site->calls
@@ -64,9 +64,9 @@ static void move_sites(struct move *move, uint32_t *ids, GArray *kept)
 {
 	struct heap *heap = move->heap;
 	struct segment histograms = heap->histograms;
-	heap->histograms = (struct segment){ 0 };
+	heap->histograms = (struct segment){};
 	heap->histogram_count = 1;
-	struct site sums[HEAP_KINDS] = { 0 };
+	struct site sums[HEAP_KINDS] = {};
 	uint32_t old_count = heap->site_count;
 	heap->site_count = 1;
 	for (uint32_t id = 1; id < old_count; id++) {

@@ -25,7 +25,7 @@ void segment_grow(struct segment *segment, size_t size_bytes)
 
 struct segment segment_copy(const struct segment *segment, size_t used_bytes)
 {
-	struct segment copy = { 0 };
+	struct segment copy = {};
 	segment_grow(&copy, used_bytes);
 	if (used_bytes)
 		memcpy(copy.base, segment->base, used_bytes);
@@ -43,5 +43,5 @@ void segment_free(struct segment *segment)
 {
 	if (segment->base)
 		munmap(segment->base, segment->size_bytes);
-	*segment = (struct segment){ 0 };
+	*segment = (struct segment){};
 }

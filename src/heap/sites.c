@@ -84,7 +84,7 @@ void site_end_program(struct heap *heap, uint32_t id, bool keeps_losses)
 	}
 	site_set_finding(heap, id, SITE_RESIDENT_BYTES, 0);
 	site_set_finding(heap, id, SITE_PINNED_BYTES, 0);
-	site_set_losses(heap, id, (const uint64_t[SITE_LOSS_COUNTERS]){ 0 });
+	site_set_losses(heap, id, (const uint64_t[SITE_LOSS_COUNTERS]){});
 }
 
 void sites_change_all(struct heap *heap)

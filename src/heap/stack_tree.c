@@ -11,7 +11,7 @@ static uint32_t add_node(struct stack_tree *tree, uint32_t parent, uint32_t loca
 
 void stack_tree_init(struct stack_tree *tree)
 {
-	*tree = (struct stack_tree){ 0 };
+	*tree = (struct stack_tree){};
 	add_node(tree, STACK_ROOT, 0);
 }
 

@@ -3,7 +3,6 @@
 
 #include "heap/segment.h"
 
-#include <stdbool.h>
 #include <stdint.h>
 
 enum { STACK_ROOT = 0 };

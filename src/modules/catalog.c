@@ -79,11 +79,11 @@ static const struct module *shelve(struct catalog *catalog, struct module *modul
 	return module;
 }
 
-static const struct debug_file *find_debug_file(const struct catalog *catalog, const char *build_id)
+static const struct debug_file *find_debug_file(const struct catalog *catalog, const char *fingerprint)
 {
 	for (guint i = 0; i < catalog->debug_files->len; i++) {
 		const struct debug_file *file = &g_array_index(catalog->debug_files, struct debug_file, i);
-		if (g_strcmp0(file->build_id, build_id) == 0)
+		if (g_strcmp0(file->fingerprint, fingerprint) == 0)
 			return file;
 	}
 	return NULL;
@@ -98,7 +98,7 @@ const struct module *catalog_module(struct catalog *catalog, const struct target
 		return NULL;
 	// Every process has the same vDSO, which is no file.
 	g_autofree char *build_id = module_read_build_id(fd);
-	const struct timespec modified = mapping->inode ? status.st_mtim : (struct timespec){ 0 };
+	const struct timespec modified = mapping->inode ? status.st_mtim : (struct timespec){};
 	g_autofree char *identity =
 		g_strdup_printf("%lu %lu %ld.%ld %s %s", mapping->device, mapping->inode, modified.tv_sec,
 				modified.tv_nsec, build_id ? build_id : "", mapping->path);
@@ -109,10 +109,11 @@ const struct module *catalog_module(struct catalog *catalog, const struct target
 	module = g_new0(struct module, 1);
 	module->path = g_strdup(mapping->path);
 	module->build_id = g_steal_pointer(&build_id);
+	module->fingerprint = module_read_fingerprint(fd);
 	module->fd = g_steal_fd(&fd);
 	module->root_fd = root_fd;
 	module->modified = status.st_mtim;
-	module->debug_file = find_debug_file(catalog, module->build_id);
+	module->debug_file = find_debug_file(catalog, module->fingerprint);
 	struct image *image = image_open(module, false);
 	if (!image) {
 		module_free(module);
@@ -141,8 +142,8 @@ struct image *catalog_image(const struct catalog *catalog, const struct module *
 bool catalog_uses_debug_file(const struct catalog *catalog, const struct debug_file *file)
 {
 	for (guint i = 0; i < catalog->modules->len; i++)
-		if (g_strcmp0(((const struct module *)catalog->modules->pdata[i])->build_id, file->build_id) ==
-		    0)
+		if (g_strcmp0(((const struct module *)catalog->modules->pdata[i])->fingerprint,
+			      file->fingerprint) == 0)
 			return true;
 	return false;
 }

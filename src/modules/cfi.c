@@ -92,7 +92,7 @@ struct frame_rule cfi_rule(struct image *image, remote_addr address)
 	if (count != 1 || cfa->atom != DW_OP_bregx || cfa->number >= ARCH_DWARF_REGS ||
 	    !fits_32_bits(cfa->number2))
 		return complex;
-	struct frame_rule rule = { FRAME_PLAIN, (uint8_t)cfa->number, (int32_t)cfa->number2, { 0 } };
+	struct frame_rule rule = { FRAME_PLAIN, (uint8_t)cfa->number, (int32_t)cfa->number2, {} };
 	for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
 		if (!saved_offset(frame, arch_kept_regs[i], &rule.saved_at[i]))
 			return complex;

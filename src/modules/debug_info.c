@@ -97,7 +97,7 @@ static GArray *functions_of(struct debug_info *info, Dwarf_Die *unit)
 	GArray *spans = g_hash_table_lookup(info->functions, unit->cu);
 	if (!spans) {
 		// With -gsplit-dwarf, the functions are in another file.
-		Dwarf_Die split = { 0 };
+		Dwarf_Die split = {};
 		uint8_t type = 0;
 		dwarf_cu_info(unit->cu, NULL, &type, NULL, &split, NULL, NULL, NULL);
 		spans = index_functions(type == DW_UT_skeleton && split.addr ? &split : unit);

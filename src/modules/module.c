@@ -131,6 +131,20 @@ char *module_read_build_id(int fd)
 	return g_string_free(hex, FALSE);
 }
 
+char *module_read_fingerprint(int fd)
+{
+	char *build_id = module_read_build_id(fd);
+	if (build_id)
+		return build_id;
+	g_autoptr(Elf) elf = elf_begin(fd, ELF_C_READ_MMAP, NULL);
+	g_autoptr(GString) layout = g_string_new(NULL);
+	GElf_Shdr header;
+	for (Elf_Scn *section = NULL; (section = elf_nextscn(elf, section));)
+		if (gelf_getshdr(section, &header) && (header.sh_flags & SHF_ALLOC) && header.sh_size)
+			g_string_append_printf(layout, "%lx+%lx ", header.sh_addr, header.sh_size);
+	return layout->len ? g_compute_checksum_for_string(G_CHECKSUM_SHA1, layout->str, -1) : NULL;
+}
+
 bool module_file_is_intact(const struct module *module, int fd)
 {
 	struct stat status;
@@ -146,7 +160,7 @@ void module_preserve(const struct module *module)
 		return;
 	g_auto(descriptor) copy = memfd_create("module", MFD_CLOEXEC);
 	const struct timespec times[] = { module->modified, module->modified };
-	if (sendfile(copy, module->fd, &(off_t){ 0 }, (size_t)status.st_size) == status.st_size &&
+	if (sendfile(copy, module->fd, &(off_t){}, (size_t)status.st_size) == status.st_size &&
 	    futimens(copy, times) == 0)
 		dup3(copy, module->fd, O_CLOEXEC);
 }
@@ -159,6 +173,7 @@ void module_free(struct module *module)
 		close(module->fd);
 	g_free(module->path);
 	g_free(module->build_id);
+	g_free(module->fingerprint);
 	g_free(module);
 }
 
@@ -167,10 +182,12 @@ bool debug_file_load(const char *path, struct debug_file *file, GError **error)
 	g_auto(descriptor) fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 	if (fd < 0)
 		return fail_with_errno(error, "cannot read %s", path);
-	file->build_id = module_read_build_id(fd);
-	if (!file->build_id)
+	file->fingerprint = module_read_fingerprint(fd);
+	if (!file->fingerprint)
 		return fail(error, ERROR_USAGE,
-			    "%s is not an ELF file with a build ID, so it cannot be matched to a module", path);
+			    "%s is not an ELF file with a build ID or sections, so it cannot be matched to a "
+			    "module",
+			    path);
 	file->path = g_canonicalize_filename(path, NULL);
 	return true;
 }
@@ -178,5 +195,5 @@ bool debug_file_load(const char *path, struct debug_file *file, GError **error)
 void debug_file_clear(struct debug_file *file)
 {
 	g_free(file->path);
-	g_free(file->build_id);
+	g_free(file->fingerprint);
 }

@@ -8,13 +8,14 @@
 /** Where a module's symbols may be besides its own file. */
 struct debug_file {
 	char *path;
-	char *build_id;
+	char *fingerprint;
 };
 
 /** The fields never change, so any thread may read them. A module lives as long as its catalog. */
 struct module {
-	char *path;     /* as the target sees it; NULL for the code that a process has made at run time */
-	char *build_id; /* in hex, or NULL */
+	char *path;        /* as the target sees it; NULL for the code that a process has made at run time */
+	char *build_id;    /* in hex, or NULL */
+	char *fingerprint; /* may be NULL */
 	int fd;
 	int root_fd; /* the target's root directory */
 	struct timespec modified;
@@ -31,6 +32,11 @@ int module_open_file(const struct target *target, int root_fd, const struct maps
 		     const struct mapping *mapping);
 /** In hex, or NULL. */
 char *module_read_build_id(int fd);
+/**
+ * Tells builds apart, and survives stripping: the build ID, or else a digest of the places and sizes of the
+ * loaded sections. NULL if the file has neither.
+ */
+char *module_read_fingerprint(int fd);
 /** Keeps a private copy of a small file, which may be rebuilt in place once the target has unloaded it. */
 void module_preserve(const struct module *module);
 /** Whether the file behind @fd still has the contents that @module was made from. */

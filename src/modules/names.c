@@ -169,7 +169,7 @@ void symbolizer_lookup(struct symbolizer *symbolizer, const struct location *loc
 	if (location->marks)
 		return;
 	struct source *source = source_of(symbolizer, location->module);
-	struct source_frame frame = { 0 };
+	struct source_frame frame = {};
 	if (source->perf_map) {
 		frame.function = keep(symbolizer, perf_map_find(source->perf_map, location->address));
 	} else if (source->image) {

@@ -15,9 +15,8 @@ struct perf_map {
 	uint8_t last_read[64];
 };
 
-static int compare_ranges(const void *left, const void *right, void *data)
+static int compare_ranges(const void *left, const void *right, void *)
 {
-	(void)data;
 	const struct remote_range *a = left, *b = right;
 	return a->end <= b->start ? -1 : a->start >= b->end;
 }

@@ -21,7 +21,7 @@ struct part {
 
 static bool describe(Elf_Scn *section, struct part *part)
 {
-	GElf_Chdr packing = { 0 };
+	GElf_Chdr packing = {};
 	*part = (struct part){ .index = elf_ndxscn(section), .data = elf_rawdata(section, NULL) };
 	if (!part->data || !gelf_getshdr(section, &part->header) || part->data->d_size != part->header.sh_size)
 		return false;

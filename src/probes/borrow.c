@@ -33,7 +33,7 @@ static bool search_function(void *data, struct remote_range function)
 	     found->len < search->wanted && (place = arch_find_hiding_place(&code, place));) {
 		struct frame_rule rule = cfi_rule(image, place - 1);
 		struct arch_borrowed_frame frame = {
-			place, (uint32_t)rule.cfa_offset, { 0 }, rule.cfa_register == ARCH_DWARF_FP
+			place, (uint32_t)rule.cfa_offset, {}, rule.cfa_register == ARCH_DWARF_FP
 		};
 		memcpy(frame.saved_at, rule.saved_at, sizeof frame.saved_at);
 		if (rule.shape == FRAME_PLAIN && (frame.has_fp || rule.cfa_register == ARCH_DWARF_SP) &&

@@ -17,7 +17,7 @@ const char *breaks_plan(const struct arch_code *code, struct remote_range functi
 static bool write_passage(struct probes *probes, remote_addr address, const GByteArray *code, GError **error)
 {
 	for (size_t at = 0; at < code->len; at += ARCH_PATCH_MAX_BYTES) {
-		struct arch_patch patch = { address + at, MIN(code->len - at, ARCH_PATCH_MAX_BYTES), { 0 } };
+		struct arch_patch patch = { address + at, MIN(code->len - at, ARCH_PATCH_MAX_BYTES), {} };
 		memcpy(patch.bytes, code->data + at, patch.size_bytes);
 		if (!changes_patch(probes->changes, probes->target, CHANGE_PASSAGE, &patch, error))
 			return false;

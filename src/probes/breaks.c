@@ -92,7 +92,7 @@ static bool is_watched(const struct open_call *call)
 
 static void update_watches(struct breaks *breaks, struct tracked_thread *thread, pid_t tid)
 {
-	remote_addr wanted[ARCH_WATCHED_RETURNS] = { 0 };
+	remote_addr wanted[ARCH_WATCHED_RETURNS] = {};
 	size_t count = 0;
 	for (guint i = thread->open_calls->len; i-- > 0 && count < ARCH_WATCHED_RETURNS;)
 		if (is_watched(open_call_at(thread, i)))
@@ -210,7 +210,7 @@ static enum trap_verdict at_entry(struct probes *probes, pid_t tid, struct arch_
 	struct breaks *breaks = probes->breaks;
 	const struct breakpoint hit = *breakpoint;
 	const struct probe_spec *spec = probe_by_id(probes, hit.id)->spec;
-	uint64_t args[ARCH_MAX_ARGS] = { 0 };
+	uint64_t args[ARCH_MAX_ARGS] = {};
 	arch_register_args(regs, args);
 	if (spec->arg_count > ARCH_REGISTER_ARGS)
 		target_read(probes->target, arch_first_stack_arg(regs), &args[ARCH_REGISTER_ARGS], sizeof *args,
@@ -292,7 +292,7 @@ enum trap_verdict breaks_trap(struct probes *probes, pid_t tid, struct arch_regs
 		while (probes->caught != tid && at_return(probes, tid, regs, arch_pc(regs)))
 			any = true;
 		if (!any)
-			drop_dead_calls(probes, thread, &(struct open_call){ 0 }, -1);
+			drop_dead_calls(probes, thread, &(struct open_call){}, -1);
 		update_watches(breaks, thread, tid);
 		return probes->caught == tid ? TRAP_HOLD : TRAP_HANDLED;
 	}
@@ -364,9 +364,8 @@ static bool breaks_serve(struct probes *probes, GError **error)
 	return true;
 }
 
-static size_t breaks_read(struct probes *probes, bool final, struct raw_event *events)
+static size_t breaks_read(struct probes *probes, bool, struct raw_event *events)
 {
-	(void) final;
 	struct breaks *breaks = probes->breaks;
 	if (!breaks)
 		return 0;
@@ -379,9 +378,8 @@ static size_t breaks_read(struct probes *probes, bool final, struct raw_event *e
 	return breaks->lent->len;
 }
 
-static void breaks_thread_ends(struct probes *probes, pid_t tid, remote_addr thread_pointer)
+static void breaks_thread_ends(struct probes *probes, pid_t tid, remote_addr)
 {
-	(void)thread_pointer;
 	struct breaks *breaks = probes->breaks;
 	const struct tracked_thread *thread =
 		breaks ? g_hash_table_lookup(breaks->threads, GINT_TO_POINTER(tid)) : NULL;
@@ -394,9 +392,8 @@ static void breaks_thread_ends(struct probes *probes, pid_t tid, remote_addr thr
 	g_hash_table_remove(breaks->threads, GINT_TO_POINTER(tid));
 }
 
-static gboolean is_in_range(void *address, void *breakpoint, void *range)
+static gboolean is_in_range(void *address, void *, void *range)
 {
-	(void)breakpoint;
 	return range_contains(*(const struct remote_range *)range, GPOINTER_TO_SIZE(address));
 }
 
@@ -443,7 +440,7 @@ static bool breaks_withdraw(struct probes *probes, GError **error)
 		pid_t tid = g_array_index(places, struct thread_place, i).tid;
 		struct arch_regs regs = g_array_index(places, struct thread_place, i).regs;
 		breaks->leaving = true;
-		if (!stack_scan(probes->target, &regs, (struct remote_range){ 0 }, restore_signal_frame, probes,
+		if (!stack_scan(probes->target, &regs, (struct remote_range){}, restore_signal_frame, probes,
 				error))
 			return false;
 		if (tid && arch_pc(&regs) == breaks->return_trap &&

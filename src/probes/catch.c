@@ -56,7 +56,7 @@ static remote_addr find_stand_in(const struct probes *probes)
 		while ((at = image_search(module->image, true, at + 1, arch_stub_epilogue,
 					  sizeof arch_stub_epilogue))) {
 			const struct frame_rule wanted = {
-				FRAME_PLAIN, ARCH_DWARF_SP, ARCH_FRAME_BYTES + sizeof at, { 0 }
+				FRAME_PLAIN, ARCH_DWARF_SP, ARCH_FRAME_BYTES + sizeof at, {}
 			};
 			struct frame_rule rule = cfi_rule(module->image, at - 1);
 			if (rule.shape == wanted.shape && rule.cfa_register == wanted.cfa_register &&

@@ -247,9 +247,8 @@ static bool still_inside(GError **error)
 	return fail(error, ERROR_TARGET_BUSY, "a thread is still inside a probed call");
 }
 
-static bool check_word(void *self, remote_addr address, const uint64_t *word, GError **error)
+static bool check_word(void *self, remote_addr, const uint64_t *word, GError **error)
 {
-	(void)address;
 	const struct arch_call_frame *frame = (const void *)(word + 1);
 	bool live = frame->cookie == ARCH_FRAME_COOKIE || arch_is_signal_pc(word);
 	return !live || !changes_have_code_at(self, *word) || still_inside(error);

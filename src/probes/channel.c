@@ -9,7 +9,9 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-extern const uint8_t recorder_image[], recorder_image_end[];
+static const uint8_t recorder_image[] = {
+#embed "recorder.bin"
+};
 
 /* The target's view. The memory file has the same offsets; the code and the gate are mapped over it. */
 enum {
@@ -75,6 +77,7 @@ static uint8_t *extend_file(struct channel *channel, uint64_t size_bytes, GError
 		g_array_append_val(channel->views, view);
 		uint8_t *start = (uint8_t *)view.start + ARCH_PAGE_BYTES;
 		if (ftruncate(channel->fd, (off_t)(channel->file_bytes + size_bytes)) == 0 &&
+		    // NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): no caller adds 0 bytes.
 		    mmap(start, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, channel->fd,
 			 (off_t)channel->file_bytes) != MAP_FAILED) {
 			channel->file_bytes += size_bytes;
@@ -157,8 +160,7 @@ static bool map_into_target(struct channel *channel, struct target *target, stru
 	       call(injection, "madvise",
 		    (struct arch_syscall){ SYS_madvise, { base + SHARED_AT, shared_bytes, MADV_DONTDUMP } },
 		    error) &&
-	       target_write(target, base + CODE_AT, recorder_image,
-			    (uintptr_t)recorder_image_end - (uintptr_t)recorder_image, error) &&
+	       target_write(target, base + CODE_AT, recorder_image, sizeof recorder_image, error) &&
 	       target_write(target, base + GATE_AT, &gate, sizeof gate, error);
 }
 

@@ -119,7 +119,7 @@ static bool build_stub(struct probes *probes, struct injection *injection, struc
 		return false;
 	struct arch_stub stub = describe_stub(probes, placement, planned->id);
 	while (code->len % STUB_ALIGNMENT)
-		g_byte_array_append(code, (const uint8_t[]){ 0 }, 1);
+		g_byte_array_append(code, (const uint8_t[]){}, 1);
 	remote_addr start = placement->stubs.start + code->len;
 	struct arch_stub_layout layout = arch_stub_build(&stub, code);
 	if (!probes_relocate(probes, placement, planned, placement->stubs.start + code->len, code,
@@ -194,7 +194,7 @@ static bool move_threads(const struct target *target, const GArray *places, cons
 {
 	for (guint i = 0; i < places->len; i++) {
 		struct thread_place place = g_array_index(places, struct thread_place, i);
-		if (!stack_scan(target, &place.regs, (struct remote_range){ 0 }, move_signal_frame,
+		if (!stack_scan(target, &place.regs, (struct remote_range){}, move_signal_frame,
 				&(struct mover){ target, moves }, error))
 			return false;
 		remote_addr to = moved_to(moves, arch_pc(&place.regs));
@@ -291,9 +291,8 @@ static void jumps_thread_ends(struct probes *probes, pid_t tid, remote_addr thre
 	stream_retire(probes->stream, tid, thread_pointer);
 }
 
-static void jumps_code_changed(struct probes *probes, struct remote_range range)
+static void jumps_code_changed(struct probes *probes, struct remote_range)
 {
-	(void)range;
 	if (probes->channel)
 		channel_shared(probes->channel)->epoch++;
 }

@@ -313,7 +313,7 @@ struct doorbell probes_doorbell(const struct probes *probes)
 	struct recorder_shared *shared = probes->channel ? channel_shared(probes->channel) : NULL;
 	return shared ? (struct doorbell){ &shared->doorbell, &shared->sleeping, &shared->ringer_processor,
 					   &shared->memspy_processor }
-		      : (struct doorbell){ 0 };
+		      : (struct doorbell){};
 }
 
 void probes_thread_pointer_shared(struct probes *probes)

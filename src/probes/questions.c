@@ -24,7 +24,7 @@ static bool check_policy(const struct seccomp_policy *policy, GError **error)
 	} needed[] = {
 		{ "futex", { SYS_futex, { 0, FUTEX_WAIT } } },
 		{ "futex", { SYS_futex, { 0, FUTEX_WAKE, 1 } } },
-		{ "gettid", { SYS_gettid, { 0 } } },
+		{ "gettid", { SYS_gettid, {} } },
 	};
 	for (size_t i = 0; i < G_N_ELEMENTS(needed); i++) {
 		if (!seccomp_policy_check(policy, &needed[i].call, needed[i].name, 0, error)) {
@@ -167,7 +167,7 @@ static void answer_stack(struct probes *probes, struct recorder_slot *slot, cons
 	answer->trips = stack->watched;
 	answer->count = stack->count;
 	memcpy(answer->locations, stack->locations, stack->count * sizeof *stack->locations);
-	answer->own_stack = (struct remote_range){ 0 };
+	answer->own_stack = (struct remote_range){};
 	if (range_contains(slot->own.stack, ask->sp))
 		return;
 	struct remote_range walked = { align_down(ask->sp - 8, ARCH_PAGE_BYTES), stack->top };

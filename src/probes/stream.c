@@ -6,7 +6,7 @@
 #include <string.h>
 
 /** No stamp is honestly this far ahead of the clock. */
-static const uint64_t implausible_lead = 1ULL << 32;
+static constexpr uint64_t implausible_lead = 1ULL << 32;
 
 enum { PREFETCH_AHEAD_BYTES = 1024 };
 
@@ -21,7 +21,7 @@ struct lane {
 	uint8_t state;
 	bool retired;
 	uint64_t tid;
-	_Alignas(uint64_t) char name[THREAD_NAME_BYTES];
+	alignas(uint64_t) char name[THREAD_NAME_BYTES];
 };
 
 struct stream {
@@ -117,7 +117,7 @@ void stream_retire(struct stream *stream, pid_t tid, remote_addr thread_pointer)
 
 static void release_slot(struct stream *stream, struct lane *lane)
 {
-	lane->slot->own = (struct recorder_own){ 0 };
+	lane->slot->own = (struct recorder_own){};
 	lane->state = LANE_UNUSED;
 	lane->retired = false;
 	lane->ring.depth = 0;

@@ -10,7 +10,7 @@ enum {
 };
 
 /** Marks the key of a pc at which a signal struck, which is no return address. */
-static const uint64_t exact_bit = 1ULL << 63;
+static constexpr uint64_t exact_bit = 1ULL << 63;
 
 enum role {
 	ROLE_ORDINARY,
@@ -172,7 +172,7 @@ static bool derive_rule(struct unwinder *unwinder, remote_addr pc, bool after_ca
 	    frame.cfa_offset <= 0 || frame.cfa_offset >= MAX_RULE_OFFSET)
 		return false;
 	*rule = (struct frame_rule){
-		FRAME_PLAIN, frame.from_fp ? ARCH_DWARF_FP : ARCH_DWARF_SP, (int32_t)frame.cfa_offset, { 0 }
+		FRAME_PLAIN, frame.from_fp ? ARCH_DWARF_FP : ARCH_DWARF_SP, (int32_t)frame.cfa_offset, {}
 	};
 	for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
 		rule->saved_at[i] = (int32_t)frame.saved_at[i];
@@ -193,7 +193,7 @@ static bool learn_without_cfi(struct unwinder *unwinder, remote_addr pc, bool ex
 	enum arch_call_kind call =
 		exact ? ARCH_CALL_FIXED : arch_call_before(space_read_code, unwinder->space, pc);
 	const struct symbol *symbol = image_function_at(module->image, pc - !exact - module->bias);
-	struct remote_range function = { 0 };
+	struct remote_range function = {};
 	if (symbol)
 		function = (struct remote_range){ symbol->range.start + module->bias,
 						  symbol->range.end + module->bias };
@@ -273,10 +273,10 @@ static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, b
 	if (found)
 		return found;
 
-	struct known_pc known = { 0 };
+	struct known_pc known = {};
 	if (any_contains(unwinder->own_code, pc)) {
 		known.role = ROLE_OWN;
-		derive_rule(unwinder, pc, false, (struct remote_range){ 0 }, &known.rule);
+		derive_rule(unwinder, pc, false, (struct remote_range){}, &known.rule);
 		return remember(unwinder, key, &known);
 	}
 	// Generated code may have been unmapped, or made writable, since the copy was taken.
@@ -475,7 +475,7 @@ bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *
 	static const char *const exits[] = { "exit", "_exit", "_Exit", "quick_exit" };
 	struct walk walk = { .exact = true };
 	arch_regs_to_dwarf(regs, walk.regs);
-	unwinder->window = (struct remote_range){ 0 };
+	unwinder->window = (struct remote_range){};
 	unwinder->copy = NULL;
 	bool found = false;
 	for (int depth = 0; depth < MAX_EXIT_FRAMES; depth++) {

@@ -38,8 +38,7 @@ static inline void slot_release(struct recorder_slot *slot)
 }
 
 /** A slot with room in its ring, busy until slot_release(); or NULL, and the event is counted as lost. */
-__attribute__((noinline)) static struct recorder_slot *slot_acquire(struct recorder_shared *shared,
-								    const void *call)
+[[gnu::noinline]] static struct recorder_slot *slot_acquire(struct recorder_shared *shared, const void *call)
 {
 	uint64_t key = recorder_key(peek(shared->keyed_by_tid) ? (uint64_t)arch_syscall(__NR_gettid, 0, 0, 0, 0)
 							       : arch_thread_pointer());

@@ -15,7 +15,7 @@ enum {
  */
 static bool is_readable(struct remote_range range)
 {
-	const struct __kernel_timespec no_time = { 0 };
+	const struct __kernel_timespec no_time = {};
 	for (remote_addr page = align_down(range.start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES; page < range.end;
 	     page += ARCH_PAGE_BYTES)
 		if (arch_syscall(__NR_futex, (long)page, FUTEX_WAIT, ARCH_FRAME_COOKIE + 1, (long)&no_time) !=
@@ -29,7 +29,7 @@ static bool is_repeated(struct recorder_slot *slot, remote_addr new_pc)
 {
 	struct recorder_copies *copies = &slot->own.copies;
 	if (peek(slot->tail) >= copies->until)
-		*copies = (struct recorder_copies){ 0 };
+		*copies = (struct recorder_copies){};
 	return ++copies->repeats[new_pc % sizeof copies->repeats] % RECORDER_COPY_REPEATS == 0;
 }
 

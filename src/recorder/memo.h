@@ -74,7 +74,7 @@ static inline bool memo_is_worth_storing(struct recorder_slot *slot)
 }
 
 /** Takes the slot's last stack, which is the one at @key. Returns the event's memo, or 0 if it does not fit. */
-__attribute__((noinline)) static uint32_t memo_store(struct recorder_slot *slot, struct memo_key key)
+[[gnu::noinline]] static uint32_t memo_store(struct recorder_slot *slot, struct memo_key key)
 {
 	uint32_t depth = slot->own.depth, count = depth + slot->own.anchor_count;
 	if (!depth || count > RECORDER_SHAPE_PLACES || slot->frames[1].sp - key.sp > INT16_MAX * 8ULL)

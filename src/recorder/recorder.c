@@ -36,8 +36,8 @@ static inline void event_publish(struct recorder_slot *slot, uint64_t *start, un
 	publish(slot->head, slot->own.position);
 }
 
-__attribute__((noinline)) static void wait_at_entry(struct recorder_shared *shared, union recorder_tag tag,
-						    const uint64_t *args)
+[[gnu::noinline]] static void wait_at_entry(struct recorder_shared *shared, union recorder_tag tag,
+					    const uint64_t *args)
 {
 	const struct arch_entry_state *state = (const void *)((const struct arch_kept_regs *)args - 1);
 	if (tag.waits == WAIT_IF_WATCHED && !range_contains(shared->watched, state->return_address))
@@ -68,7 +68,7 @@ static inline void report_entry(struct recorder_slot *slot, union recorder_tag t
 	slot_release(slot);
 }
 
-__attribute__((noinline)) static void enter_slowly(union recorder_tag tag, const uint64_t *args)
+[[gnu::noinline]] static void enter_slowly(union recorder_tag tag, const uint64_t *args)
 {
 	struct recorder_shared *shared = recorder_if_on();
 	if (!shared || !recorder_call_matters(tag.needed_arg, tag.unless_arg, args) ||
@@ -104,9 +104,8 @@ struct returning {
 	remote_addr caller_sp;
 };
 
-__attribute__((noinline)) static bool ask_at_return(struct recorder_shared *shared, struct recorder_slot *slot,
-						    enum recorder_question question,
-						    const struct returning *call)
+[[gnu::noinline]] static bool ask_at_return(struct recorder_shared *shared, struct recorder_slot *slot,
+					    enum recorder_question question, const struct returning *call)
 {
 	slot->ask.question = question;
 	slot->ask.probe = call->tag.probe;
@@ -124,9 +123,8 @@ __attribute__((noinline)) static bool ask_at_return(struct recorder_shared *shar
 }
 
 /** Has memspy walk the stack from outside. Returns the number of locations, or -1 if there is no event. */
-__attribute__((noinline)) static int stack_from_memspy(struct recorder_shared *shared,
-						       struct recorder_slot *slot, const struct returning *call,
-						       uint32_t *locations)
+[[gnu::noinline]] static int stack_from_memspy(struct recorder_shared *shared, struct recorder_slot *slot,
+					       const struct returning *call, uint32_t *locations)
 {
 	if (!ask_at_return(shared, slot, QUESTION_STACK, call))
 		return -1;
@@ -202,9 +200,8 @@ static inline uint64_t *return_fill(uint64_t *start, union recorder_event *event
 }
 
 /** @slot is NULL if it is yet to be acquired. */
-__attribute__((noinline)) static void leave_slowly(union recorder_tag tag,
-						   const struct arch_return_state *state, remote_addr caller_sp,
-						   struct recorder_slot *slot)
+[[gnu::noinline]] static void leave_slowly(union recorder_tag tag, const struct arch_return_state *state,
+					   remote_addr caller_sp, struct recorder_slot *slot)
 {
 	const struct returning call = { tag, state, caller_sp };
 	struct recorder_shared *shared = &recorder_memory;

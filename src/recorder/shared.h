@@ -9,7 +9,7 @@
 
 #include <stdatomic.h>
 
-#define RECORDER_LINE _Alignas(128)
+#define RECORDER_LINE alignas(128)
 
 enum {
 	RECORDER_MAX_FRAMES = 4096,
@@ -61,8 +61,9 @@ union recorder_tag {
 		uint64_t inner : 1; /* its return is reported even inside another probed call */
 		uint64_t sampled : 1;
 		uint64_t changes_mappings : 1;
-		uint64_t plain : 1; /* no thread waits, is sampled or trips, and an entry matters unless its
-				       first argument is 0 */
+		uint64_t plain : 1;  /* no thread waits, is sampled or trips, and an entry matters unless its
+					first argument is 0 */
+		uint64_t spare : 16; /* an initializer leaves unnamed bits unset */
 	};
 };
 
@@ -138,7 +139,7 @@ union recorder_event {
 		uint64_t returned : 1;
 		uint64_t stamped : 1;
 		uint64_t is_copy : 1;
-		uint64_t : 1;
+		uint64_t spare : 1;
 		uint64_t memo : 16;
 		uint64_t kept : 13;
 		uint64_t fixed_words : 6; /* between the header and the locations */
@@ -265,7 +266,7 @@ enum { SAMPLE_INTERVALS = 4096, SAMPLE_WAYS = 8, SAMPLE_BUCKET_SHIFT = 3, FILTER
 
 struct recorder_sampling {
 	struct recorder_countdown {
-		_Alignas(64) _Atomic int64_t bytes; /* 0 until its first use */
+		alignas(64) _Atomic int64_t bytes; /* 0 until its first use */
 	} countdowns[1 << ARCH_COUNTDOWN_BITS];
 	/* How many sampled live blocks have each index, and which they are. One that does not fit marks its
 	 * index. */

@@ -55,7 +55,7 @@ static inline bool wait_until(struct recorder_shared *shared, struct recorder_sl
 	uint32_t spins = peek(shared->memspy_processor) == arch_processor() ? 0 : RECORDER_SPINS;
 	for (uint32_t spin = 0; spin < spins && !holds(slot); spin++)
 		arch_spin_hint();
-	struct patience patience = { 0 };
+	struct patience patience = {};
 	bool alive = true;
 	while (alive && !holds(slot)) {
 		uint32_t seen = slot->signal;
@@ -110,7 +110,7 @@ static struct recorder_slot *slot_if_usable(const struct recorder_seat *seat, ui
 	struct recorder_slot *slot = (struct recorder_slot *)seat->slot;
 	if (slot->own.busy_at == call_at) {
 		// Two calls cannot be at one place on the stack: the earlier one was abandoned.
-		slot->own = (struct recorder_own){ 0 };
+		slot->own = (struct recorder_own){};
 	}
 	return slot->own.busy_at ? NULL : slot;
 }
@@ -162,7 +162,7 @@ struct recorder_slot *slot_find(struct recorder_shared *shared, uint64_t key, ui
 		return slot;
 	for (uint32_t index = 0; !slot && index < shared->slots_used; index++)
 		slot = slot_if_usable(&shared->seats[index], key, call_at);
-	struct patience patience = { 0 };
+	struct patience patience = {};
 	while (!slot) {
 		uint32_t count = shared->slot_count;
 		slot = slot_take(shared, key, count);

@@ -63,7 +63,7 @@ void report_text_diff(FILE *out, const struct snapshot *snap, const struct repor
 	g_autoptr(GPtrArray) sites = report_select(snap, options);
 	size_t limit = options->top ? options->top : DEFAULT_SITES, shown = 0;
 	for (int sign = 1; sign >= -1; sign -= 2) {
-		size_t counts[HEAP_KINDS] = { 0 }, heading_at = shown;
+		size_t counts[HEAP_KINDS] = {}, heading_at = shown;
 		for (guint i = 0; i < sites->len; i++) {
 			const struct snapshot_site *site = sites->pdata[sign > 0 ? i : sites->len - 1 - i];
 			int64_t change = (int64_t)site->counters[options->ranking->counter];

@@ -91,9 +91,8 @@ int64_t export_paths(const struct snapshot *snap, const struct report_options *o
 	return total;
 }
 
-char *export_frame_name(void *unused, const struct snapshot_frame *frame)
+char *export_frame_name(void *, const struct snapshot_frame *frame)
 {
-	(void)unused;
 	GString *name = g_string_new(NULL);
 	append_frame_name(name, frame, NAME_WIDTH);
 	return g_string_free(name, FALSE);

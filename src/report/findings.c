@@ -13,9 +13,7 @@ struct finder {
 	json_t *findings;
 };
 
-static void add(struct finder *finder, const char *kind, const char *format, ...) G_GNUC_PRINTF(3, 4);
-
-static void add(struct finder *finder, const char *kind, const char *format, ...)
+[[gnu::format(printf, 3, 4)]] static void add(struct finder *finder, const char *kind, const char *format, ...)
 {
 	va_list args;
 	va_start(args, format);

@@ -38,7 +38,7 @@ static void lay_out(struct flame *flame)
 	const struct stack_tree *paths = &flame->tree.paths;
 	for (int64_t least = flame->weights[0] / FINEST_SHARE + 1;
 	     flame->cells->len == 0 || flame->cells->len > MAX_CELLS; least += MIN(least, INT64_MAX - least)) {
-		g_array_append_vals(g_array_set_size(flame->cells, 0), &(struct cell){ 0 }, 1);
+		g_array_append_vals(g_array_set_size(flame->cells, 0), &(struct cell){}, 1);
 		for (uint32_t path = 1; path < paths->count; path++)
 			if (flame->weights[path] >= least)
 				g_array_append_vals(

@@ -24,7 +24,7 @@ const struct report_format report_formats[] = {
 	  .keys = "live total calls",
 	  .needs_sites = true },
 	{ "trace", { ".trace.json" }, report_trace, .needs_sites = true },
-	{ 0 },
+	{},
 };
 
 const struct report_format *report_format_for_path(const char *path)

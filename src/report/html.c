@@ -111,7 +111,7 @@ static GPtrArray *choose_sites(const struct snapshot *snap, const struct report_
 		leaders.ranking = ranking;
 		leaders.top = options->top ? options->top : DEFAULT_SITES;
 		g_autoptr(GPtrArray) sites = report_select(snap, &leaders);
-		size_t counts[HEAP_KINDS] = { 0 };
+		size_t counts[HEAP_KINDS] = {};
 		for (guint i = 0; i < sites->len; i++) {
 			const struct snapshot_site *site = sites->pdata[i];
 			if (counts[site->heap]++ < leaders.top && ranking_measure(ranking, site) > 0 &&

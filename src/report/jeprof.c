@@ -44,7 +44,7 @@ void report_jeprof(FILE *out, const struct snapshot *snap, const struct report_o
 		put_symbol(out, rest + 1, ESTIMATED);
 	// An interval of 0 keeps jeprof from scaling the figures up.
 	fputs("---\n--- heap\nheap_v2/0\n", out);
-	struct export_row total = { 0 };
+	struct export_row total = {};
 	for (guint i = 0; i < rows->len; i++)
 		for (size_t counter = 0; counter < G_N_ELEMENTS(total.counters); counter++)
 			total.counters[counter] += g_array_index(rows, struct export_row, i).counters[counter];

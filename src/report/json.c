@@ -131,7 +131,7 @@ static void append_classes(GString *line, const struct snapshot *snap, const str
 	snapshot_class_calls(snap, site, calls);
 	const char *opening = "{\"up_to\": ";
 	g_string_append(line, ", \"size_classes\": [");
-	for (size_t class = 0; class < SIZE_CLASSES; class ++) {
+	for (size_t class = 0; class < SIZE_CLASSES; class++) {
 		if (!calls[class])
 			continue;
 		char limit[24] = "null";

@@ -17,7 +17,7 @@ const struct ranking rankings[] = {
 	{ "resident", "resident bytes", "resident_bytes", SITE_RESIDENT_BYTES, false, false },
 	{ "pinned", "pinned bytes", "pinned_bytes", SITE_PINNED_BYTES, false, false },
 	{ "lost", "unreachable bytes", "lost_bytes", SITE_LOST_BYTES, false, false },
-	{ 0 },
+	{},
 };
 
 struct word ranking_word(const struct ranking *ranking, int64_t value)

@@ -72,7 +72,7 @@ static void append_sizes(GString *out, const struct snapshot *snap, const struct
 	uint64_t calls[SIZE_CLASSES];
 	snapshot_class_calls(snap, site, calls);
 	size_t commonest = 0;
-	for (size_t class = 1; class < SIZE_CLASSES - 1; class ++)
+	for (size_t class = 1; class < SIZE_CLASSES - 1; class++)
 		commonest = calls[class] > calls[commonest] ? class : commonest;
 	const uint64_t *counters = site->counters;
 	bool all_alike = counters[SITE_BYTES] == counters[SITE_CALLS] * counters[SITE_LARGEST];

@@ -50,9 +50,8 @@ static void put_counters(FILE *out, const struct snapshot *snap)
 	}
 }
 
-void report_trace(FILE *out, const struct snapshot *snap, const struct report_options *options)
+void report_trace(FILE *out, const struct snapshot *snap, const struct report_options *)
 {
-	(void)options;
 	fputs("{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n", out);
 	put_event(out, snap, "M", "process_name", 0, 0,
 		  json_pack("{so}", "name", json_text(facts_text(snap->facts, "process.name"))));

@@ -18,6 +18,8 @@ struct matcher {
 	GArray *matches;
 };
 
+static const char *const build_lists[] = { "build_ids", "layouts" };
+
 /** An offset means nothing in another build. @same_builds has the file names of the modules that both have in
  * one. */
 static char *name_frame(void *same_builds, const struct snapshot_frame *frame)
@@ -34,10 +36,11 @@ static void find_same_builds(GHashTable *same_builds, const struct snapshot *old
 {
 	const char *path = NULL, *other_path = NULL;
 	json_t *build = NULL, *other = NULL;
-	json_object_foreach (facts_get(newer->facts, "build_ids"), path, build)
-		json_object_foreach (facts_get(older->facts, "build_ids"), other_path, other)
-			if (json_equal(build, other))
-				g_hash_table_add(same_builds, g_path_get_basename(path));
+	for (size_t i = 0; i < G_N_ELEMENTS(build_lists); i++)
+		json_object_foreach (facts_get(newer->facts, build_lists[i]), path, build)
+			json_object_foreach (facts_get(older->facts, build_lists[i]), other_path, other)
+				if (json_equal(build, other))
+					g_hash_table_add(same_builds, g_path_get_basename(path));
 }
 
 /** Gives @newer the stacks of @older too. Returns what to add to the id of such a node. */
@@ -80,7 +83,7 @@ static void adopt_heaps(struct snapshot *newer, const struct snapshot *other, ui
 void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 {
 	uint32_t node_shift = adopt_stacks(snap, child);
-	uint8_t kinds[HEAP_KINDS] = { 0 };
+	uint8_t kinds[HEAP_KINDS] = {};
 	adopt_heaps(snap, child, kinds);
 	for (guint i = 0; i < child->sites->len; i++) {
 		struct snapshot_site site = *SNAPSHOT_ROW(child, sites, snapshot_site, i);
@@ -99,7 +102,9 @@ void snapshot_absorb(struct snapshot *snap, struct snapshot *child)
 										facts_number(more, key),
 									INT64_MAX));
 	}
-	json_object_update_missing(facts_get(snap->facts, "build_ids"), facts_get(child->facts, "build_ids"));
+	for (size_t i = 0; i < G_N_ELEMENTS(build_lists); i++)
+		json_object_update_missing(facts_get(snap->facts, build_lists[i]),
+					   facts_get(child->facts, build_lists[i]));
 	json_object_set_new(snap->facts, "children", json_count(facts_number(snap->facts, "children") + 1));
 	g_ptr_array_add(snap->lenders, child);
 }
@@ -200,7 +205,7 @@ struct snapshot *snapshot_diff(struct snapshot *older, struct snapshot *newer)
 	name_tree_update(&matcher.tree, newer, SIZE_MAX);
 	for (guint i = 0; i < newer->sites->len; i++)
 		add_newer(&matcher, *SNAPSHOT_ROW(newer, sites, snapshot_site, i));
-	uint8_t kinds[HEAP_KINDS] = { 0 };
+	uint8_t kinds[HEAP_KINDS] = {};
 	adopt_heaps(newer, older, kinds);
 	for (guint i = 0; i < older->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(older, sites, snapshot_site, i);

@@ -134,7 +134,7 @@ static void put_site(GString *out, uint32_t index, const struct site_view *site)
 	for (size_t i = 0; i < SITE_COUNTERS; i++)
 		at = varint_put(at, site->counters[i]);
 	uint64_t classes = 0;
-	for (size_t class = 0; site->class_calls && class < SIZE_CLASSES; class ++)
+	for (size_t class = 0; site->class_calls && class < SIZE_CLASSES; class++)
 		classes |= (uint64_t)(site->class_calls[class] != 0) << class;
 	at = varint_put(at, classes);
 	for (; classes; classes &= classes - 1)

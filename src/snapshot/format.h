@@ -2,13 +2,12 @@
 #pragma once
 
 #include <glib.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
 enum { RECORDING_VERSION = 1, MAX_VARINT_BYTES = 10, USUAL_NODE_BYTES = 4, USUAL_SITE_BYTES = 32 };
 
-#define MAX_PAYLOAD_BYTES (4ULL << 30)
+static constexpr uint64_t MAX_PAYLOAD_BYTES = 4ULL << 30;
 
 /** A frame that zstd skips, so that `zstd -d` reads a recording. */
 struct recording_header {

@@ -143,7 +143,7 @@ static json_t *all_classes_facts(const struct census *census)
 {
 	json_t *rows = json_array();
 	for (unsigned i = 0; census->main_tenant && i < CLASS_COUNT; i++) {
-		struct size_class sum = { 0 };
+		struct size_class sum = {};
 		for (guint j = 0; j < census->reading.arenas->len; j++) {
 			const struct arena *arena = census->reading.arenas->pdata[j];
 			const struct size_class *class = &g_array_index(arena->classes, struct size_class, i);
@@ -282,7 +282,7 @@ json_t *arenas_with_history(const json_t *arenas, const struct extents *extents)
 	json_t *rows = json_array();
 	for (size_t i = 0; i < json_array_size(arenas); i++) {
 		json_array_append_new(rows, json_copy(json_array_get(arenas, i)));
-		add_history(json_array_get(rows, i), &(struct arena_history){ 0 });
+		add_history(json_array_get(rows, i), &(struct arena_history){});
 	}
 	for (guint i = 0; i < extents->arenas->len; i++) {
 		const struct arena_history *history = extents->arenas->pdata[i];

@@ -123,7 +123,7 @@ bool recording_begin(struct recording *recording, GError **error)
 bool recording_append(struct recording *recording, const GString *payload, GError **error)
 {
 	if (payload->len > MAX_PAYLOAD_BYTES)
-		return fail(error, ERROR_FAILED, "a snapshot may hold at most %llu GiB",
+		return fail(error, ERROR_FAILED, "a snapshot may hold at most %lu GiB",
 			    MAX_PAYLOAD_BYTES >> 30);
 	g_autoptr(ZSTD_CCtx) zstd = ZSTD_createCCtx();
 	ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, COMPRESSION_LEVEL);

@@ -23,7 +23,7 @@ struct snapshot *snapshot_new(void)
 		.strings = g_string_chunk_new(1 << 16),
 	};
 	g_array_set_size(self->locations, LOCATION_FIRST);
-	g_array_append_vals(self->nodes, &(struct snapshot_node){ 0 }, 1);
+	g_array_append_vals(self->nodes, &(struct snapshot_node){}, 1);
 	g_array_set_size(self->histograms, 1);
 	return self;
 }
@@ -175,7 +175,7 @@ static void read_site(struct snapshot *self, struct cursor *in)
 {
 	uint32_t index = get_below(in, self->sites->len + 1);
 	if (index == self->sites->len)
-		g_array_append_vals(self->sites, &(struct snapshot_site){ 0 }, 1);
+		g_array_append_vals(self->sites, &(struct snapshot_site){}, 1);
 	struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, index);
 	if (site->changed_in == 0 && self->applied > 0)
 		site->first_live_bytes = site->counters[SITE_LIVE_BYTES];
@@ -193,7 +193,7 @@ static void read_site(struct snapshot *self, struct cursor *in)
 		g_array_set_size(self->histograms, site->histogram + 1);
 	}
 	uint64_t *calls = (uint64_t *)self->histograms->data + (size_t)site->histogram * SIZE_CLASSES;
-	for (size_t class = 0; classes && class < SIZE_CLASSES; class ++)
+	for (size_t class = 0; classes && class < SIZE_CLASSES; class++)
 		calls[class] = classes >> class & 1 ? get_number(in) : 0;
 }
 

@@ -1,7 +1,6 @@
 #include "target/bulk.h"
 
 #include <malloc.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>

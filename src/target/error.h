@@ -1,7 +1,6 @@
 #pragma once
 
 #include <glib.h>
-#include <stdbool.h>
 
 #define MEMSPY_ERROR g_quark_from_static_string("memspy-error")
 
@@ -19,7 +18,7 @@ enum memspy_error {
 #define fail(error, code, ...) (g_set_error(error, MEMSPY_ERROR, code, __VA_ARGS__), false)
 
 /** Sets @error to the message, followed by what errno says, and returns false. */
-bool fail_with_errno(GError **error, const char *format, ...) G_GNUC_PRINTF(2, 3);
+[[gnu::format(printf, 2, 3)]] bool fail_with_errno(GError **error, const char *format, ...);
 
 static inline bool error_is(const GError *error, enum memspy_error code)
 {

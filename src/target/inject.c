@@ -28,7 +28,7 @@ struct injection {
 /** The kernel would not restart an rseq section that it last saw the thread outside of. */
 static void leave_rseq_section(const struct injection *injection, struct arch_regs *regs)
 {
-	struct __ptrace_rseq_configuration area = { 0 };
+	struct __ptrace_rseq_configuration area = {};
 	uint64_t current = 0;
 	struct rseq_cs section;
 	if (ptrace(PTRACE_GET_RSEQ_CONFIGURATION, injection->tid, sizeof area, &area) > 0 &&
@@ -163,7 +163,7 @@ static bool run_call(struct injection *injection, const struct arch_syscall *cal
 		     GError **error)
 {
 	BLOCK_CHILD_SIGNAL();
-	struct report report = { 0 };
+	struct report report = {};
 	struct arch_regs regs;
 	for (int signals = 0; signals < MAX_SIGNALS; signals++) {
 		regs = injection->saved;

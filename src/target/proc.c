@@ -198,7 +198,7 @@ struct maps *maps_parse(char *text)
 	char *rest = text;
 	remote_addr reached = 0;
 	for (char *line; (line = strsep(&rest, "\n"));) {
-		struct mapping row = { 0 };
+		struct mapping row = {};
 		if (!parse_mapping(line, &row) || row.range.end <= reached)
 			continue;
 		// The kernel can list a range again if mappings merge between two reads.

@@ -89,7 +89,7 @@ static bool load(const struct sock_filter *step, const struct seccomp_data *data
 
 uint32_t seccomp_filter_run(const struct sock_filter *program, size_t length, const struct seccomp_data *data)
 {
-	uint32_t a = 0, x = 0, memory[BPF_MEMWORDS] = { 0 };
+	uint32_t a = 0, x = 0, memory[BPF_MEMWORDS] = {};
 	bool valid = true;
 	for (size_t at = 0; valid && at < length; at++) {
 		const struct sock_filter *step = &program[at];

@@ -69,8 +69,7 @@ bool forget_replaced_threads(struct target *target)
 {
 	g_autoptr(GPtrArray) gone = g_ptr_array_new();
 	for_each_thread (thread, target)
-		if (waitid(P_PID, (id_t)thread->tid, &(siginfo_t){ 0 }, WEXITED | WNOHANG | WNOWAIT | __WALL) !=
-		    0)
+		if (waitid(P_PID, (id_t)thread->tid, &(siginfo_t){}, WEXITED | WNOHANG | WNOWAIT | __WALL) != 0)
 			g_ptr_array_add(gone, thread);
 	for (guint i = 0; i < gone->len; i++)
 		thread_remove(gone->pdata[i]);
@@ -97,7 +96,7 @@ bool seize_new_threads(struct target *target, bool *again, GError **error)
 		if (!thread_find(g_array_index(tids, pid_t, i)))
 			ok = seize_thread(target, g_array_index(tids, pid_t, i), again, error);
 
-	setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){}, NULL);
 	sigaction(SIGALRM, &before, NULL);
 	return ok;
 }

@@ -43,7 +43,7 @@ void child_signal_unblock(child_signal_guard *guard)
 bool report_peek(pid_t tid, int64_t deadline_us, struct report *report)
 {
 	for (;;) {
-		siginfo_t info = { 0 };
+		siginfo_t info = {};
 		if (waitid(tid ? P_PID : P_ALL, (id_t)tid, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) != 0)
 			return false;
 		if (info.si_pid) {
@@ -266,18 +266,15 @@ static void on_birth(struct thread *parent, const struct report *report)
 	thread_continue(parent, 0);
 }
 
-static gboolean is_own_thread(void *tid, void *thread, void *data)
+static gboolean is_own_thread(void *, void *thread, void *)
 {
-	(void)tid;
-	(void)data;
 	return !((const struct thread *)thread)->guest;
 }
 
 static void on_exec(const struct report *report)
 {
-	struct rusage usage = { 0 };
-	syscall(SYS_waitid, P_PID, report->tid, &(siginfo_t){ 0 }, WSTOPPED | WNOHANG | WNOWAIT | __WALL,
-		&usage);
+	struct rusage usage = {};
+	syscall(SYS_waitid, P_PID, report->tid, &(siginfo_t){}, WSTOPPED | WNOHANG | WNOWAIT | __WALL, &usage);
 	// The thread has taken the process's id, and the kernel accepts no request for it until this is
 	// consumed.
 	report_consume(report);

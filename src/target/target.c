@@ -263,7 +263,7 @@ void target_detach(struct target *target)
 {
 	if (target->state == TARGET_DETACHED || target->state == TARGET_ENDED)
 		return;
-	target->hooks = (struct target_hooks){ 0 };
+	target->hooks = (struct target_hooks){};
 	// Only a stopped thread can be let go. One that never stops is freed by the kernel when memspy exits.
 	for (int try = 0; try < DETACH_TRIES && target->state != TARGET_ENDED; try++) {
 		bool complete = hold_all(target) == 0;

@@ -145,7 +145,7 @@ child_signal_guard child_signal_block(void);
 void child_signal_unblock(child_signal_guard *guard);
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(child_signal_guard, child_signal_unblock)
 /** To the end of the scope. */
-#define BLOCK_CHILD_SIGNAL() G_GNUC_UNUSED g_auto(child_signal_guard) guard = child_signal_block()
+#define BLOCK_CHILD_SIGNAL() [[maybe_unused]] g_auto(child_signal_guard) guard = child_signal_block()
 
 enum { SYSCALL_STOP_SIGNAL = SIGTRAP | 0x80 };
 

@@ -23,7 +23,7 @@ struct rest {
 	struct piece pieces[MAX_PIECES];
 	struct msghdr message;
 };
-_Static_assert(sizeof(struct rest) <= ARCH_CONTINUATION_SPARE_BYTES, "it goes into the spare bytes");
+static_assert(sizeof(struct rest) <= ARCH_CONTINUATION_SPARE_BYTES, "it goes into the spare bytes");
 
 static bool waits_for_all(const struct arch_syscall *call)
 {
@@ -77,7 +77,7 @@ static bool find_rest(const struct target *target, const struct arch_regs *regs,
 
 bool transfer_is_short(const struct target *target, const struct arch_regs *regs)
 {
-	return find_rest(target, regs, &(struct rest){ .message = { 0 } });
+	return find_rest(target, regs, &(struct rest){ .message = {} });
 }
 
 static bool is_blocking_stream(pid_t pid, int fd)

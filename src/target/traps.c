@@ -6,7 +6,7 @@
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 
-static const uint64_t trap_bit = 1ULL << (SIGTRAP - 1);
+static constexpr uint64_t trap_bit = 1ULL << (SIGTRAP - 1);
 
 enum { PEEK_BATCH = 32 };
 

@@ -71,7 +71,7 @@ def workloads():
         "lua": ["lua5.4", folder / "trees.lua"],
         "gcc": [run("cc", "-print-prog-name=cc1").stdout.strip(), "-quiet", "-O2", "-g", "puppet.i", "-o", "puppet.s"],
         "perl": ["perl", folder / "tables.pl"],
-        "clang-format": ["clang-format", *sorted((HERE.parent / "corpus").glob("*.c"))],
+        "clang-format": ["clang-format-22", *sorted((HERE.parent / "corpus").glob("*.c"))],
         "rust": [built(folder / "words.rs")],
         "two threads": [built(folder / "handover.c")],
         "node": ["node", folder / "buffers.js"],

@@ -9,7 +9,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#define PAGES(n) ((size_t)(n)*4096)
+#define PAGES(n) ((size_t)(n) * 4096)
 #define ANONYMOUS(at, n, flags)                                                                                \
 	HIDE((char *)mmap(at, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (flags), -1, 0))
 

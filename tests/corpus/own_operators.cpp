@@ -1,5 +1,5 @@
-// build: c++ -std=c++17 -O2 -g -DALLOCATOR -shared -fPIC {src} -o {out}.so && c++ -std=c++17 -O2 -g {src} {out}.so -o {out}
-// build: c++ -std=c++17 -O2 -g -DALLOCATOR -fno-omit-frame-pointer -shared -fPIC {src} -o {out}.so && c++ -std=c++17 -O2 -g {src} {out}.so -o {out}
+// build: c++ -std=c++23 -O2 -g -DALLOCATOR -shared -fPIC {src} -o {out}.so && c++ -std=c++23 -O2 -g {src} {out}.so -o {out}
+// build: c++ -std=c++23 -O2 -g -DALLOCATOR -fno-omit-frame-pointer -shared -fPIC {src} -o {out}.so && c++ -std=c++23 -O2 -g {src} {out}.so -o {out}
 /* A small allocator whose operator new throws. With frame pointers, as some distributions build everything, it has
  * only such frames for a probe to imitate. The values that the catcher keeps in registers must come through. */
 #include "corpus.h"

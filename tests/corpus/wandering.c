@@ -1,6 +1,6 @@
 // build: cc -O2 -g {src} -o {out}
 // build: cc -O2 -g -fno-omit-frame-pointer {src} -o {out}
-// build: clang -O1 -g {src} -o {out}
+// build: clang-22 -O1 -g {src} -o {out}
 /* A seeded walk through frames of every shape, each of which leaves the last stack's words lying about. The size
  * of each block is a hash of the calls that led to it, so a stack that is remembered wrongly shows as a site with
  * more than one size. */

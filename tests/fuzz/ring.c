@@ -32,11 +32,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			bytes[MIN(start + i, RING_BYTES + RECORDER_MAX_EVENT_BYTES - 1)] = data[i];
 	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
 	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
-	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
+	struct heap *heap = heap_new(catalog, (struct heap_setup){});
 	heap_apply(heap, &(struct raw_event){ .args = &(uint64_t){ INT32_MAX }, .kind = EVENT_LANE_OPENS }, 1,
 		   0);
 	struct ring_reader ring = { .bytes = bytes, .size_bytes = RING_BYTES, .position = start };
-	struct raw_event event = { 0 };
+	struct raw_event event = {};
 	const GArray *shapes = all_shapes();
 	for (bool valid = ring_set_end(&ring, start + size); valid && ring.position != ring.end;) {
 		valid = ring_next_stamp(&ring) != 1 &&

@@ -65,7 +65,7 @@ static void counts_and_stacks_are_exact(void **state)
 	FINISH(START("diff", "jump", "break"), 0);
 }
 
-static int set_up(void **state G_GNUC_UNUSED)
+static int set_up(void **state [[maybe_unused]])
 {
 	return test_setup(&(void *){ NULL });
 }

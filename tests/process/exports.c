@@ -3,7 +3,8 @@
 
 #define HOSTILE_NAME "</script><b>x; y\"&"
 #define HOSTILE_BUILD                                                                                          \
-	"cc -O2 -pthread {src} -o plain && objcopy --redefine-sym 'leak_others=" HOSTILE_NAME "' plain {out}"
+	"cc -O2 -pthread -Wl,--build-id {src} -o plain && objcopy --redefine-sym 'leak_others=" HOSTILE_NAME   \
+	"' plain {out}"
 
 static int64_t live_bytes;
 

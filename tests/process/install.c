@@ -117,7 +117,7 @@ TEST(a_process_is_found_by_a_name_that_only_it_has)
 TEST(every_compiler_line_has_the_users_compiler_and_flags)
 {
 	require_plain_build();
-	static const char *const compilers[] = { "gcc", "clang" };
+	static const char *const compilers[] = { "gcc", "clang-22" };
 	for (size_t i = 0; i < 2 * G_N_ELEMENTS(compilers); i++) {
 		// Packagers give them in the environment, and people as arguments.
 		const char *compiler = compilers[i / 2],
@@ -153,6 +153,17 @@ TEST(every_compiler_line_has_the_users_compiler_and_flags)
 	}
 }
 
+TEST(an_old_compiler_is_refused_by_name)
+{
+	require_plain_build();
+	assert_contains(
+		FINISH(SHELL("MAKEFLAGS= make -C '%s' BUILD=\"$PWD/built\" CC='gcc -U__GNUC__ -D__GNUC__=15'",
+			     source_path("..")),
+		       2)
+			->err->str,
+		"needs GCC 16");
+}
+
 /** Under a hook, variables point git to the repository that is being tested. */
 #define GIT "unset $(git rev-parse --local-env-vars) && git "
 
@@ -164,8 +175,8 @@ TEST(a_clone_builds_and_runs)
 		"a git checkout");
 	FINISH(SHELL(GIT "clone -q --depth 1 \"file://$(realpath '%s')\" clone", source_path("..")), 0);
 	// Each line renews the deadline, which a whole build could miss on a loaded machine.
-	struct process *building = SHELL(
-		"MAKEFLAGS= make -C clone -j2 CC=clang CFLAGS=-O0 SANITIZE= BUILD=build; echo \"status $?\"");
+	struct process *building = SHELL("MAKEFLAGS= make -C clone -j2 CC=clang-22 CFLAGS=-O0 SANITIZE= "
+					 "BUILD=build; echo \"status $?\"");
 	while (!g_str_has_prefix(process_expect(building, ""), "status "))
 		continue;
 	assert_contains(FINISH(building, 0)->out->str, "\nstatus 0\n");
@@ -184,6 +195,7 @@ int main(void)
 		CASE(help_has_examples_and_a_slip_gets_a_suggestion),
 		CASE(a_process_is_found_by_a_name_that_only_it_has),
 		CASE(every_compiler_line_has_the_users_compiler_and_flags),
+		CASE(an_old_compiler_is_refused_by_name),
 		CASE(a_clone_builds_and_runs),
 	};
 	return RUN_CASES(cases);

@@ -95,7 +95,7 @@ TEST(a_snapshot_costs_what_has_changed)
 	struct process *spy = RUN_PUPPET(puppet_path());
 	for (int depth = 0; depth < 3000; depth++)
 		puppet_do(spy, "descend %d %d", depth, depth * 7919 % 5000);
-	long sizes[3] = { 0 };
+	long sizes[3] = {};
 	for (int i = 1; i < 3; i++) {
 		memspy_snapshot(spy, i);
 		sizes[i] = strtol(FINISH(START("stat", "-c%s", RECORDING), 0)->out->str, NULL, 10);

@@ -16,7 +16,7 @@ static int64_t line_of_mark(const char *name)
 
 TEST(inlined_calls_have_their_own_lines)
 {
-	static const char *const builds[] = { "c++ -O2 -g", "clang++ -O2 -g", "c++ -O2 -g -flto",
+	static const char *const builds[] = { "c++ -O2 -g", "clang++-22 -O2 -g", "c++ -O2 -g -flto",
 					      "c++ -O2 -gdwarf-4 -gz",
 					      "c++ -O2 -g -ffunction-sections -Wl,--gc-sections -no-pie" };
 	static const char *const frames[][2] = { { "shop::innermost(unsigned long)", "innermost" },
@@ -74,6 +74,11 @@ static void split_off_symbols(const char *program)
 	FINISH(SHELL("objcopy --only-keep-debug '%s' symbols && strip '%s' -o app", program, program), 0);
 }
 
+static const char *puppet_with_build_id(void)
+{
+	return build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--build-id");
+}
+
 static const char *build_id(void)
 {
 	return process_expect(START("readelf", "-n", "app"), "Build ID: ");
@@ -93,7 +98,7 @@ TEST(an_uncovered_address_is_module_and_offset)
 
 TEST(a_debug_link_is_followed_unless_it_is_stale)
 {
-	const char *programs[] = { puppet_path(),
+	const char *programs[] = { puppet_with_build_id(),
 				   build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--build-id=none") };
 	for (size_t i = 0; i < G_N_ELEMENTS(programs); i++) {
 		split_off_symbols(programs[i]);
@@ -107,10 +112,15 @@ TEST(a_debug_link_is_followed_unless_it_is_stale)
 
 TEST(a_debug_file_names_and_finds_the_allocator)
 {
-	split_off_symbols(build("fixtures/puppet.c", PUPPET_BUILD " -static"));
-	assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "symbols", "./app")));
-	assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", "true"), 0)->err->str,
-			"symbols was not used");
+	static const char *const builds[] = { PUPPET_BUILD " -static -Wl,--build-id",
+					      PUPPET_BUILD " -static -Wl,--build-id=none" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		split_off_symbols(build("fixtures/puppet.c", builds[i]));
+		assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "symbols", "./app")));
+		const char *other = build("fixtures/puppet.c", text_of("%s -O1", builds[i]));
+		assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", other), 0)->err->str,
+				"symbols was not used");
+	}
 }
 
 TEST(mini_debug_info_gives_names)
@@ -125,7 +135,7 @@ TEST(mini_debug_info_gives_names)
 
 TEST(debuginfod_is_asked_only_if_the_environment_says_so)
 {
-	split_off_symbols(puppet_path());
+	split_off_symbols(puppet_with_build_id());
 	FINISH(SHELL("mkdir -p server/buildid/%s && mv symbols server/buildid/%s/debuginfo", build_id(),
 		     build_id()),
 	       0);
@@ -174,7 +184,7 @@ TEST(without_root_a_deleted_library_is_read_from_memory)
 TEST(a_container_has_its_own_files_and_ids)
 {
 	require("unshare -mpf --mount-proc true", "CAP_SYS_ADMIN");
-	split_off_symbols(puppet_path());
+	split_off_symbols(puppet_with_build_id());
 	const char *id = build_id();
 	file_write("inside.sh",
 		   text_of("set -e; mkdir -p root/usr/lib/debug/.build-id/%.2s root/proc; mount -t proc none "

@@ -21,6 +21,19 @@ TEST(a_diff_matches_sites_across_builds)
 	FINISH(MEMSPY("diff", "--max-growth=0", "new", "old"), 0);
 }
 
+TEST(a_diff_tells_apart_the_sites_of_a_stripped_program)
+{
+	static const char *const builds[] = { PUPPET_BUILD " -s -Wl,--build-id",
+					      PUPPET_BUILD " -s -Wl,--build-id=none" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		record(build("fixtures/puppet.c", builds[i]), "leak 10 100\\nleak-others 5 100\\n", "old");
+		record(build("fixtures/puppet.c", builds[i]), "leak 30 100\\nleak-others 10 100\\n", "new");
+		json_t *diff = json_of(FINISH(MEMSPY("diff", "--format=json", "old", "new"), 0)->out->str);
+		assert_int_equal(number_at(diff, "sites.0.live_bytes"), 2000);
+		assert_int_equal(number_at(diff, "sites.1.live_bytes"), 500);
+	}
+}
+
 TEST(a_diff_of_one_recording_spans_its_snapshots)
 {
 	struct process *spy = RUN_PUPPET(puppet_path());
@@ -241,6 +254,7 @@ int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(a_diff_matches_sites_across_builds),
+		CASE(a_diff_tells_apart_the_sites_of_a_stripped_program),
 		CASE(a_diff_of_one_recording_spans_its_snapshots),
 		CASES_FOR_BOTH_PROBES(budgets_cover_the_children_of_a_script),
 		CASES_FOR_BOTH_PROBES(what_was_not_measured_does_not_pass),

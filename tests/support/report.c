@@ -5,8 +5,6 @@
 
 static json_t *kept;
 
-void reports_release(void);
-
 void reports_release(void)
 {
 	json_decref(kept);

@@ -14,9 +14,6 @@ static GArray *strays;
 static char *folder;
 static const char *probes;
 
-/* report.c */
-void reports_release(void);
-
 const char *text_of(const char *format, ...)
 {
 	va_list args;
@@ -58,7 +55,7 @@ int test_setup(void **state)
 	return !folder || chdir(folder) != 0;
 }
 
-int test_teardown(void **state G_GNUC_UNUSED)
+int test_teardown(void **state [[maybe_unused]])
 {
 	for (guint i = 0; i < strays->len; i++)
 		kill(g_array_index(strays, pid_t, i), SIGKILL);
@@ -179,7 +176,7 @@ int64_t deadline(void)
 	return g_get_monotonic_time() + (int64_t)setting("DEADLINE", LIMIT_SECONDS) * G_USEC_PER_SEC;
 }
 
-static void prepare_child(void *data G_GNUC_UNUSED)
+static void prepare_child(void *data [[maybe_unused]])
 {
 	setpgid(0, 0);
 	// Under Yama, a sibling may trace only those that say so. The setting survives exec.

@@ -6,7 +6,6 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,20 +16,18 @@
 
 int test_setup(void **state);
 int test_teardown(void **state);
-#define TEST(name) static void name(void **state G_GNUC_UNUSED)
+#define TEST(name) static void name(void **state [[maybe_unused]])
 #define CASE(name) cmocka_unit_test_setup_teardown(name, test_setup, test_teardown)
 /** A test that is run with each kind of probe, which probes_option() then gives. */
 #define CASES_FOR_BOTH_PROBES(name)                                                                            \
 	{ #name " (jump)", name, test_setup, test_teardown, (void *)"--probes=jump" },                         \
-	{                                                                                                      \
-#name " (break)", name, test_setup, test_teardown, (void *)"--probes=break"                    \
-	}
+		{ #name " (break)", name, test_setup, test_teardown, (void *)"--probes=break" }
 const char *probes_option(void);
 /** Runs those whose names match the pattern in $ONLY, or all. */
 int run_cases(const char *group, const struct CMUnitTest *cases, size_t count);
 #define RUN_CASES(cases) run_cases(__FILE__, cases, G_N_ELEMENTS(cases))
 
-const char *text_of(const char *format, ...) G_GNUC_PRINTF(1, 2);
+[[gnu::format(printf, 1, 2)]] const char *text_of(const char *format, ...);
 const char *file_text(const char *path);
 void file_write(const char *path, const char *text);
 const char *memspy_path(void);
@@ -97,7 +94,7 @@ const char *jemalloc_puppet_path(void);
 /** Returns once it is ready for commands. */
 struct process *puppet_start(const char *path);
 /** Returns the command's answer. */
-const char *puppet_do(struct process *puppet, const char *format, ...) G_GNUC_PRINTF(2, 3);
+[[gnu::format(printf, 2, 3)]] const char *puppet_do(struct process *puppet, const char *format, ...);
 long puppet_ask(struct process *puppet, const char *command);
 /** Fails unless its code and its mappings are as before, it still allocates, and it exits with 0. */
 void puppet_assert_unharmed(struct process *puppet);
@@ -137,6 +134,8 @@ void memspy_snapshot(const struct process *spy, int count);
 /* Reports */
 
 json_t *json_of(const char *text);
+/** For the teardown. */
+void reports_release(void);
 json_t *report_with(const char *const *arguments);
 /** The JSON report of a recording, which comes last. */
 #define REPORT(...) report_with((const char *const[]){ __VA_ARGS__, NULL })

@@ -27,8 +27,6 @@ struct process *attach_to_puppet(const char *path, const char *environment);
 /** A test that is run with each allocator, which the functions below then give. */
 #define CASES_FOR_BOTH_ALLOCATORS(name) CASE_FOR_ALLOCATOR(name, "glibc"), CASE_FOR_ALLOCATOR(name, "jemalloc")
 #define CASE_FOR_ALLOCATOR(name, allocator)                                                                    \
-	{                                                                                                      \
-		(#name " (" allocator ")"), name, test_setup, test_teardown, (void *)(allocator)               \
-	}
+	{ (#name " (" allocator ")"), name, test_setup, test_teardown, (void *)(allocator) }
 const char *allocator_of(void **state);
 const char *puppet_of(void **state);

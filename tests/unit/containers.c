@@ -121,7 +121,7 @@ TEST(a_range_set_is_an_array_of_owners)
 	enum { SPACE = 200 };
 	g_autoptr(GRand) random = g_rand_new_with_seed(1);
 	g_autoptr(GTree) set = range_set_new();
-	void *owners[SPACE] = { 0 };
+	void *owners[SPACE] = {};
 	for (size_t step = 1; step < 5000; step++) {
 		int start = g_rand_int_range(random, 0, SPACE),
 		    end = g_rand_int_range(random, start + 1, MIN(start + 40, SPACE + 1));

@@ -113,7 +113,7 @@ static void assert_same(const struct snapshot *snap, const struct naive *naive)
 			assert_in_range(site->counters[SITE_OLDEST_MS], oldest_ms - MIN(oldest_ms, 99),
 					oldest_ms);
 		snapshot_class_calls(snap, site, calls);
-		for (size_t class = 0; class < SIZE_CLASSES; class ++)
+		for (size_t class = 0; class < SIZE_CLASSES; class++)
 			sum += calls[class];
 		assert_int_equal(sum, site->counters[SITE_CALLS]);
 		live_bytes += site->counters[SITE_LIVE_BYTES];
@@ -126,7 +126,7 @@ static void record_random_run(guint32 seed, struct naive *history)
 	g_autoptr(GRand) random = g_rand_new_with_seed(seed);
 	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
 	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
-	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
+	struct heap *heap = heap_new(catalog, (struct heap_setup){});
 	struct drafter *drafter = drafter_new(catalog);
 	struct writer *writer = writer_new();
 	unlink(RECORDING);
@@ -189,7 +189,7 @@ TEST(no_cut_or_changed_byte_gives_wrong_figures)
 TEST(size_classes_end_at_powers_of_two)
 {
 	assert_int_equal(size_class_of(0), 0);
-	for (unsigned class = 0; class < SIZE_CLASSES - 1; class ++) {
+	for (unsigned class = 0; class < SIZE_CLASSES - 1; class++) {
 		assert_int_equal(size_class_of(16ULL << class), class);
 		assert_int_equal(size_class_of((16ULL << class) + 1), class + 1);
 	}
@@ -200,7 +200,7 @@ TEST(a_stack_is_recalled_after_its_site_has_been_reclaimed)
 {
 	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
 	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
-	struct heap *heap = heap_new(catalog, (struct heap_setup){ 0 });
+	struct heap *heap = heap_new(catalog, (struct heap_setup){});
 	const struct naive_block other = { .site = 4 };
 	const uint64_t args[] = { 10, address_of(0) };
 	feed(heap, NULL, EVENT_LANE_OPENS, &other, (uint64_t[]){ INT32_MAX });

@@ -89,7 +89,7 @@ TEST(a_later_line_of_a_perf_map_wins)
 {
 	enum { SPACE = 2000, LINES = 500 };
 	g_autoptr(GRand) random = g_rand_new_with_seed(1);
-	int owners[SPACE] = { 0 };
+	int owners[SPACE] = {};
 	struct perf_map *map = perf_map_new();
 	for (int line = 1; line <= LINES; line++) {
 		int start = g_rand_int_range(random, 0, SPACE - 20), size = g_rand_int_range(random, 1, 20);

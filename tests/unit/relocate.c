@@ -115,6 +115,7 @@ static void patch(struct arch_patch made)
 TEST(a_patched_function_computes_the_same)
 {
 	uint8_t *area =
+		// NOLINTNEXTLINE(clang-analyzer-security.MmapWriteExec)
 		mmap(NULL, AREA_BYTES, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	const struct arch_code code = { area, (uintptr_t)area, FUNCTION_AT + 512 };
 	const remote_addr stub = code.address + STUB_AT;
@@ -169,7 +170,7 @@ static size_t read_code(void *data, remote_addr address, void *buffer, size_t si
 static bool derive(const uint8_t *bytes, size_t size, struct arch_derived_frame *frame)
 {
 	return arch_derive_frame(read_code, &(struct arch_code){ bytes, 0, size }, 1, true,
-				 (struct remote_range){ 0 }, frame);
+				 (struct remote_range){}, frame);
 }
 
 TEST(a_frame_is_read_from_its_epilogue)

@@ -19,7 +19,7 @@ struct arch_call_frame {
 			    one */
 	uint64_t args[ARCH_MAX_ARGS];
 };
-_Static_assert(sizeof(struct arch_call_frame) == ARCH_FRAME_BYTES, "stubs.S lays this out");
+static_assert(sizeof(struct arch_call_frame) == ARCH_FRAME_BYTES, "stubs.S lays this out");
 
 /** The registers that survive a call, which is all that a stack walk starts from. */
 struct arch_kept_regs {

@@ -81,7 +81,7 @@ static const char *measure_displaced(const struct arch_code *code, struct remote
 	remote_addr needed = MIN(jump_end, function.end);
 	remote_addr at = function.start;
 	bool called = false;
-	struct instruction instruction = { 0 };
+	struct instruction instruction = {};
 	while (at < needed) {
 		if (called)
 			return "a call returns into its first bytes";
@@ -295,7 +295,7 @@ bool arch_relocate(const struct arch_code *code, const struct arch_entry_plan *p
 		   GByteArray *out, GArray *moves)
 {
 	const struct remote_range displaced = { plan->entry, plan->entry + plan->displaced_bytes };
-	remote_addr moved_to[MAX_DISPLACED_BYTES + ZYDIS_MAX_INSTRUCTION_LENGTH] = { 0 };
+	remote_addr moved_to[MAX_DISPLACED_BYTES + ZYDIS_MAX_INSTRUCTION_LENGTH] = {};
 	guint start = out->len;
 	struct emitter emitter = { out, to - start, true };
 	for (int pass = 0; pass < 2; pass++) {
