@@ -43,7 +43,7 @@ $(BUILD)/%.c.o: %.c Makefile
 
 $(BUILD)/src/%.S.o: src/%.S Makefile
 	@mkdir -p $(@D)
-	$(CC) $(BASE_FLAGS) -MMD -MP -c $< -o $@
+	$(CC) -Isrc -MMD -MP -c $< -o $@
 
 $(BUILD)/src/recorder/%.c.o: src/recorder/%.c Makefile
 	@mkdir -p $(@D)
