@@ -132,9 +132,8 @@ struct snapshot *recording_read(const char *path, long index, snapshot_visitor *
 		g_string_truncate(bytes, length + got);
 	}
 	if (!file || ferror(file)) {
-		// NOLINTNEXTLINE(clang-analyzer-unix.Stream): it does not know cleanup attributes.
 		fail_with_errno(error, "cannot read %s", path);
-		return NULL;
+		return NULL; // NOLINT(clang-analyzer-unix.Stream): it does not know cleanup attributes.
 	}
 	struct snapshot *result =
 		recording_parse((const uint8_t *)bytes->str, bytes->len, index, visit, data, error);
