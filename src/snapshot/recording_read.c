@@ -133,7 +133,7 @@ struct snapshot *recording_read(const char *path, long index, snapshot_visitor *
 	}
 	if (!file || ferror(file)) {
 		fail_with_errno(error, "cannot read %s", path);
-		return NULL; // NOLINT(clang-analyzer-unix.Stream): it does not know cleanup attributes.
+		return NULL;
 	}
 	struct snapshot *result =
 		recording_parse((const uint8_t *)bytes->str, bytes->len, index, visit, data, error);
