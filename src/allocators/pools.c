@@ -2,6 +2,7 @@
 #include "allocators/pools.h"
 
 #include "modules/cfi.h"
+#include "modules/debug_info.h"
 #include "modules/names.h"
 
 #include <string.h>
@@ -39,6 +40,20 @@ static bool add_request(struct probes *probes, const struct loaded_module *modul
 	return true;
 }
 
+/** clang drops a constant argument of a static function, and keeps its name. */
+static bool check_convention(const struct loaded_module *module, const struct pool_function *function,
+			     remote_addr start, GError **error)
+{
+	struct debug_info *info = debug_info_new(module->image);
+	bool departs = debug_info_departs_from_abi(info, start);
+	debug_info_free(info);
+	g_autofree char *file = g_path_get_basename(module->module->path);
+	return !departs || fail(error, ERROR_USAGE,
+				"--pool: %s is compiled to take its arguments in other places than usual; if "
+				"some are only left out, name it %s+%#lx, with those that it has",
+				function->text, file, start);
+}
+
 static bool probe_function(struct probes *probes, const struct loaded_module *module, const struct pool *pool,
 			   const struct pool_function *function, GHashTable *taken, GHashTable *found,
 			   GError **error)
@@ -68,6 +83,8 @@ static bool probe_function(struct probes *probes, const struct loaded_module *mo
 				    "differ; name "
 				    "it so, with the arguments that it has",
 				    function->text, symbol->name);
+		if (!copy && !check_convention(module, function, symbol->range.start, error))
+			return false;
 		if (first && strcmp(first, name) != 0)
 			return fail(error, ERROR_USAGE, "--pool: %s could be %s or %s; give the whole name",
 				    function->text, first, name);

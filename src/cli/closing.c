@@ -150,7 +150,10 @@ int closing_report(const struct session *first, const GPtrArray *followed)
 	for (guint i = 0; i < debug_files->len; i++) {
 		const struct debug_file *file = &g_array_index(debug_files, struct debug_file, i);
 		if (!catalog_uses_debug_file(first->workshop->catalog, file))
-			say("%s was not used: no module is from the same build", file->path);
+			say("%s was not used: %s", file->path,
+			    file->build_id
+				    ? "no module has its build ID"
+				    : "it has no build ID, and no module has its code or a debuglink to it");
 	}
 	const struct stop_conditions *stop = &first->workshop->options->stop;
 	if (stop->is_set && !first->workshop->stopped_pid && first->has_run)

@@ -196,7 +196,7 @@ static json_t *heap_facts(const struct session *session)
 	return heaps;
 }
 
-/** By path: the build IDs, or else the fingerprints of the modules that have none. */
+/** By path: the build IDs, or else the sizes and times of the files that have none. */
 static json_t *builds(const struct catalog *catalog, bool with_ids)
 {
 	json_t *ids = json_object();
@@ -204,8 +204,12 @@ static json_t *builds(const struct catalog *catalog, bool with_ids)
 	for (const GList *item = modules; item; item = item->next) {
 		const struct module *module = item->data;
 		g_autofree char *path = g_utf8_make_valid(module->path, -1);
-		if (module->fingerprint && with_ids == (module->build_id != NULL))
-			json_object_set_new(ids, path, json_string(module->fingerprint));
+		if (with_ids == (module->build_id != NULL))
+			json_object_set_new(ids, path,
+					    with_ids ? json_string(module->build_id)
+						     : json_sprintf("%lu %ld.%ld", module->size_bytes,
+								    module->modified.tv_sec,
+								    module->modified.tv_nsec));
 	}
 	return ids;
 }
@@ -221,7 +225,7 @@ json_t *facts_of(const struct session *session, const char *reason)
 					 "capture", capture_facts(session), "heaps",
 					 session->measured ? heap_facts(session) : NULL, "pools", pools, "rss",
 					 rss_facts(session), "leaks", session->leaks, "build_ids",
-					 builds(session->workshop->catalog, true), "layouts",
+					 builds(session->workshop->catalog, true), "file_stamps",
 					 builds(session->workshop->catalog, false)));
 	if (session->measured)
 		json_object_set_new(

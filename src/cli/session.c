@@ -152,13 +152,11 @@ static bool on_program_loaded(void *data, struct probes *probes, GError **error)
 			(session->attached || !proc_is_launcher(target_tid(session->target)));
 	for (guint i = 0; is_meant && i < options->stop.functions->len; i++) {
 		const char *function = options->stop.functions->pdata[i];
-		g_autofree char *near = functions_have(probes_space(probes), function)
-						? NULL
-						: functions_near(probes_space(probes), function);
-		if (near)
-			say("no symbol is named %s, which matches only if it is inlined or loaded later; there "
-			    "are %s",
-			    function, near);
+		if (functions_have(probes_space(probes), function))
+			continue;
+		g_autofree char *near = functions_near(probes_space(probes), function);
+		say("no symbol is named %s, which matches only if it is inlined or loaded later%s%s", function,
+		    near ? "; there are " : "", near ? near : "");
 	}
 	if (!is_meant || pools_check_found(options->pools, probes_space(probes),
 					   session->workshop->found_pool_functions, options->follow, error))

@@ -79,16 +79,6 @@ static const struct module *shelve(struct catalog *catalog, struct module *modul
 	return module;
 }
 
-static const struct debug_file *find_debug_file(const struct catalog *catalog, const char *fingerprint)
-{
-	for (guint i = 0; i < catalog->debug_files->len; i++) {
-		const struct debug_file *file = &g_array_index(catalog->debug_files, struct debug_file, i);
-		if (g_strcmp0(file->fingerprint, fingerprint) == 0)
-			return file;
-	}
-	return NULL;
-}
-
 const struct module *catalog_module(struct catalog *catalog, const struct target *target, int root_fd,
 				    const struct maps *list, const struct mapping *mapping)
 {
@@ -109,11 +99,11 @@ const struct module *catalog_module(struct catalog *catalog, const struct target
 	module = g_new0(struct module, 1);
 	module->path = g_strdup(mapping->path);
 	module->build_id = g_steal_pointer(&build_id);
-	module->fingerprint = module_read_fingerprint(fd);
 	module->fd = g_steal_fd(&fd);
 	module->root_fd = root_fd;
 	module->modified = status.st_mtim;
-	module->debug_file = find_debug_file(catalog, module->fingerprint);
+	module->size_bytes = (uint64_t)status.st_size;
+	module->debug_file = debug_file_for(catalog->debug_files, module);
 	struct image *image = image_open(module, false);
 	if (!image) {
 		module_free(module);
@@ -142,8 +132,7 @@ struct image *catalog_image(const struct catalog *catalog, const struct module *
 bool catalog_uses_debug_file(const struct catalog *catalog, const struct debug_file *file)
 {
 	for (guint i = 0; i < catalog->modules->len; i++)
-		if (g_strcmp0(((const struct module *)catalog->modules->pdata[i])->fingerprint,
-			      file->fingerprint) == 0)
+		if (((const struct module *)catalog->modules->pdata[i])->debug_file == file)
 			return true;
 	return false;
 }

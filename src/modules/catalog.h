@@ -1,6 +1,7 @@
 /* The modules and code locations of all targets, each held once. For the tracing thread alone. */
 #pragma once
 
+#include "modules/debug_file.h"
 #include "modules/image.h"
 
 /** A place in code, named by its module, so that it means the same after that has been unloaded. */

@@ -139,3 +139,38 @@ bool debug_info_find(struct debug_info *info, remote_addr address, struct code_p
 		descend(function->die, address, place);
 	return true;
 }
+
+/** A single location need not hold before the prologue has run, but a list says where it holds. */
+static bool arrives_in_kept_register(Dwarf_Die *parameter, Dwarf_Addr start)
+{
+	Dwarf_Attribute location;
+	Dwarf_Op *steps = NULL;
+	size_t count = 0;
+	if (!dwarf_attr(parameter, DW_AT_location, &location) || dwarf_whatform(&location) == DW_FORM_exprloc ||
+	    dwarf_getlocation_addr(&location, start, &steps, &count, 1) != 1 || count != 1)
+		return false;
+	for (size_t i = 0; i < ARCH_KEPT_REGS; i++)
+		if (steps->atom == DW_OP_reg0 + arch_kept_regs[i])
+			return true;
+	return false;
+}
+
+bool debug_info_departs_from_abi(struct debug_info *info, remote_addr start)
+{
+	struct code_place place;
+	if (!debug_info_find(info, start, &place) || !place.scope_count)
+		return false;
+	Dwarf_Attribute attribute;
+	Dwarf_Word convention = DW_CC_normal;
+	dwarf_formudata(dwarf_attr_integrate(place.scopes, DW_AT_calling_convention, &attribute), &convention);
+	if (convention != DW_CC_normal)
+		return true;
+	// gcc has no such mark for preserve_none.
+	Dwarf_Die child;
+	for (bool more = dwarf_child(place.scopes, &child) == 0; more;
+	     more = dwarf_siblingof(&child, &child) == 0)
+		if (dwarf_tag(&child) == DW_TAG_formal_parameter &&
+		    arrives_in_kept_register(&child, start - info->bias))
+			return true;
+	return false;
+}

@@ -20,4 +20,6 @@ struct debug_info;
 /** Borrows @image, which need not have any DWARF. */
 struct debug_info *debug_info_new(struct image *image);
 void debug_info_free(struct debug_info *info);
+/** Whether DWARF shows that the function at @start does not take its arguments as the ABI says. */
+bool debug_info_departs_from_abi(struct debug_info *info, remote_addr start);
 bool debug_info_find(struct debug_info *info, remote_addr address, struct code_place *place);

@@ -1,5 +1,6 @@
 #include "modules/image.h"
 
+#include "modules/debug_file.h"
 #include "modules/unpack.h"
 #include "target/bulk.h"
 
@@ -7,7 +8,6 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <zlib.h>
 
 struct image {
 	const struct module *module;
@@ -33,21 +33,14 @@ struct image {
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
 
-static bool has_checksum(int fd, GElf_Word checksum)
-{
-	g_autoptr(GMappedFile) file = g_mapped_file_new_from_fd(fd, FALSE, NULL);
-	return file && crc32_z(0, (const Bytef *)g_mapped_file_get_contents(file),
-			       g_mapped_file_get_length(file)) == checksum;
-}
-
 static int open_if_it_matches(const struct module *module, int root_fd, const char *path, GElf_Word checksum)
 {
 	g_auto(descriptor) fd = proc_open_in_root(root_fd, path);
 	if (fd < 0)
 		return -1;
 	g_autofree char *build_id = module_read_build_id(fd);
-	bool matches =
-		module->build_id ? g_strcmp0(build_id, module->build_id) == 0 : has_checksum(fd, checksum);
+	bool matches = module->build_id ? g_strcmp0(build_id, module->build_id) == 0
+					: debug_file_checksum(fd) == checksum;
 	return matches ? g_steal_fd(&fd) : -1;
 }
 

@@ -131,20 +131,6 @@ char *module_read_build_id(int fd)
 	return g_string_free(hex, FALSE);
 }
 
-char *module_read_fingerprint(int fd)
-{
-	char *build_id = module_read_build_id(fd);
-	if (build_id)
-		return build_id;
-	g_autoptr(Elf) elf = elf_begin(fd, ELF_C_READ_MMAP, NULL);
-	g_autoptr(GString) layout = g_string_new(NULL);
-	GElf_Shdr header;
-	for (Elf_Scn *section = NULL; (section = elf_nextscn(elf, section));)
-		if (gelf_getshdr(section, &header) && (header.sh_flags & SHF_ALLOC) && header.sh_size)
-			g_string_append_printf(layout, "%lx+%lx ", header.sh_addr, header.sh_size);
-	return layout->len ? g_compute_checksum_for_string(G_CHECKSUM_SHA1, layout->str, -1) : NULL;
-}
-
 bool module_file_is_intact(const struct module *module, int fd)
 {
 	struct stat status;
@@ -173,27 +159,5 @@ void module_free(struct module *module)
 		close(module->fd);
 	g_free(module->path);
 	g_free(module->build_id);
-	g_free(module->fingerprint);
 	g_free(module);
-}
-
-bool debug_file_load(const char *path, struct debug_file *file, GError **error)
-{
-	g_auto(descriptor) fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-	if (fd < 0)
-		return fail_with_errno(error, "cannot read %s", path);
-	file->fingerprint = module_read_fingerprint(fd);
-	if (!file->fingerprint)
-		return fail(error, ERROR_USAGE,
-			    "%s is not an ELF file with a build ID or sections, so it cannot be matched to a "
-			    "module",
-			    path);
-	file->path = g_canonicalize_filename(path, NULL);
-	return true;
-}
-
-void debug_file_clear(struct debug_file *file)
-{
-	g_free(file->path);
-	g_free(file->fingerprint);
 }

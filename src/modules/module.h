@@ -5,20 +5,14 @@
 
 #include <sys/stat.h>
 
-/** Where a module's symbols may be besides its own file. */
-struct debug_file {
-	char *path;
-	char *fingerprint;
-};
-
 /** The fields never change, so any thread may read them. A module lives as long as its catalog. */
 struct module {
-	char *path;        /* as the target sees it; NULL for the code that a process has made at run time */
-	char *build_id;    /* in hex, or NULL */
-	char *fingerprint; /* may be NULL */
+	char *path;     /* as the target sees it; NULL for the code that a process has made at run time */
+	char *build_id; /* in hex, or NULL */
 	int fd;
 	int root_fd; /* the target's root directory */
 	struct timespec modified;
+	uint64_t size_bytes;
 	const struct debug_file *debug_file; /* given by the user, or NULL */
 	pid_t inner_pid;                     /* if there is no path: the id in the name of its perf map */
 	uid_t owner;                         /* and who may have written that */
@@ -32,16 +26,8 @@ int module_open_file(const struct target *target, int root_fd, const struct maps
 		     const struct mapping *mapping);
 /** In hex, or NULL. */
 char *module_read_build_id(int fd);
-/**
- * Tells builds apart, and survives stripping: the build ID, or else a digest of the places and sizes of the
- * loaded sections. NULL if the file has neither.
- */
-char *module_read_fingerprint(int fd);
 /** Keeps a private copy of a small file, which may be rebuilt in place once the target has unloaded it. */
 void module_preserve(const struct module *module);
 /** Whether the file behind @fd still has the contents that @module was made from. */
 bool module_file_is_intact(const struct module *module, int fd);
 void module_free(struct module *module);
-
-bool debug_file_load(const char *path, struct debug_file *file, GError **error);
-void debug_file_clear(struct debug_file *file);

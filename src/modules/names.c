@@ -83,6 +83,32 @@ static const char *keep(struct symbolizer *symbolizer, const char *text)
 	return text ? g_string_chunk_insert_const(symbolizer->strings, text) : NULL;
 }
 
+/** libiberty does not know C++20's constraints, which come among template arguments or behind the name. */
+static char *demangle_in_part(const char *name)
+{
+	enum { MAX_NAME_BYTES = 1024 };
+	char *demangled = cplus_demangle_v3(name, DMGL_ANSI);
+	for (size_t end = strnlen(name, MAX_NAME_BYTES); !demangled && end-- > 0;) {
+		if (name[end] != 'I')
+			continue;
+		g_autofree char *start = g_strdup_printf("%.*s%s", (int)end, name, name[2] == 'N' ? "E" : "");
+		// With parameters, it insists on having read all.
+		g_autofree char *scoped = cplus_demangle_v3(start, DMGL_ANSI | DMGL_PARAMS);
+		demangled = scoped ? g_strconcat(scoped, "<...>", NULL) : NULL;
+	}
+	return demangled;
+}
+
+/** What a C++ module owns is demangled as name@module. */
+static char *without_modules(char *name)
+{
+	for (char *mark = name; (mark = strchr(mark, '@'));) {
+		const char *rest = mark + 1 + strspn(mark + 1, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "_.");
+		memmove(mark, rest, strlen(rest) + 1);
+	}
+	return name;
+}
+
 char *symbol_readable(const char *symbol)
 {
 	static const char *const tails[] = { "@",         ".cold",       ".part.", ".isra.",  ".constprop.",
@@ -99,7 +125,9 @@ char *symbol_readable(const char *symbol)
 			*tail = '\0';
 	}
 	char *demangled = cplus_demangle(name, DMGL_AUTO | DMGL_PARAMS | DMGL_ANSI);
-	return demangled ? demangled : g_steal_pointer(&name);
+	if (!demangled && g_str_has_prefix(name, "_Z"))
+		demangled = demangle_in_part(name);
+	return demangled ? without_modules(demangled) : g_steal_pointer(&name);
 }
 
 static const char *readable_name(struct symbolizer *symbolizer, const char *symbol)

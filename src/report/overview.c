@@ -206,9 +206,38 @@ void report_overview(GString *out, const json_t *facts)
 	report_caveats(out, facts);
 }
 
+static bool is_standard_library(const struct snapshot_frame *frame)
+{
+	if (frame->file)
+		return strstr(frame->file, "/include/c++/") || g_str_has_prefix(frame->file, "/rustc/");
+	if (!frame->function || !strstr(frame->function, "::"))
+		return false;
+	// A template's name comes after its return type.
+	g_autofree char *folded = shorten_function(frame->function, 0);
+	folded[strcspn(folded, "(")] = '\0';
+	const char *name = strrchr(folded, ' ') ? strrchr(folded, ' ') + 1 : folded;
+	return g_str_has_prefix(name, "std::") || g_str_has_prefix(name, "__gnu_cxx::");
+}
+
+/** The innermost frames of a container are the same for all its users. If there are no others, this is 0. */
+static size_t count_library_frames(const struct snapshot *snap, uint32_t id)
+{
+	size_t count = 0;
+	for (const struct snapshot_node *node; id != STACK_ROOT; id = node->parent) {
+		node = SNAPSHOT_ROW(snap, nodes, snapshot_node, id);
+		const struct snapshot_location *location =
+			SNAPSHOT_ROW(snap, locations, snapshot_location, node->location);
+		for (uint32_t i = 0; i < location->frame_count; i++, count++)
+			if (!is_standard_library(
+				    SNAPSHOT_ROW(snap, frames, snapshot_frame, location->first_frame + i)))
+				return count;
+	}
+	return 0;
+}
+
 void report_short_stack(GString *out, const struct snapshot *snap, uint32_t id, size_t width)
 {
-	size_t start = out->len;
+	size_t start = out->len, hidden = count_library_frames(snap, id), passed = 0;
 	for (const struct snapshot_node *node; id != STACK_ROOT && out->len - start < width;
 	     id = node->parent) {
 		node = SNAPSHOT_ROW(snap, nodes, snapshot_node, id);
@@ -219,6 +248,8 @@ void report_short_stack(GString *out, const struct snapshot *snap, uint32_t id, 
 		for (uint32_t i = 0; i < location.frame_count && out->len - start < width; i++) {
 			const struct snapshot_frame *frame =
 				SNAPSHOT_ROW(snap, frames, snapshot_frame, location.first_frame + i);
+			if (passed++ < hidden)
+				continue;
 			bool is_first = out->len == start;
 			append_frame_name(g_string_append(out, is_first ? "" : " < "), frame, NAME_WIDTH);
 			if (is_first && frame->file) {

@@ -120,7 +120,8 @@ static void append_findings(GString *out, const struct snapshot *snap, const str
 			counters[SITE_LOST_BLOCKS] == 1 ? " is" : "s are",
 			word_bytes(counters[SITE_INDIRECT_BYTES]).text);
 	if (snapshot_site_facts(snap, "leaks.paths", site)) {
-		report_path(g_string_append(out, counters[SITE_LOST_BLOCKS] ? "    the rest is " : "    "),
+		report_path(g_string_append(out, counters[SITE_LOST_BLOCKS] ? "    at the scan, the rest was "
+									    : "    at the scan, "),
 			    snap, snapshot_site_facts(snap, "leaks.paths", site));
 		g_string_append_c(out, '\n');
 	}

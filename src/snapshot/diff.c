@@ -18,7 +18,7 @@ struct matcher {
 	GArray *matches;
 };
 
-static const char *const build_lists[] = { "build_ids", "layouts" };
+static const char *const build_lists[] = { "build_ids", "file_stamps" };
 
 /** An offset means nothing in another build. @same_builds has the file names of the modules that both have in
  * one. */

@@ -24,7 +24,7 @@ TEST(misuse_is_explained)
 		{ "run --probes hop true", "not one of jump, break" },
 		{ "run -o '' true", "the file name is empty" },
 		{ "run --debug-file absent true", "cannot read absent" },
-		{ "run --debug-file /dev/null true", "not an ELF file with a build ID" },
+		{ "run --debug-file /dev/null true", "not an ELF file" },
 		{ "attach", "usage: memspy attach" },
 		{ "attach 1 2", "usage: memspy attach" },
 		{ "attach no-such-name", "no-such-name" },

@@ -39,7 +39,7 @@ TEST(the_verdict_is_valgrinds)
 	assert_verdict(report);
 	assert_int_equal(number_at(report, "totals.lost_bytes"), lost_under_valgrind(leaker_path()));
 	const char *text = FINISH(MEMSPY("report", RECORDING), 0)->out->str;
-	assert_contains(text, "reachable from `cache`");
+	assert_contains(text, "at the scan, reachable from `cache`");
 	assert_contains(text, ", pause ");
 	assert_contains(text, "LEAK: 640 B in 10 blocks");
 }

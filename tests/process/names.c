@@ -44,6 +44,31 @@ TEST(long_templates_are_shortened_in_text_alone)
 			"void shop::stock<std::map<std::__cxx11::basic_string<char");
 }
 
+TEST(constraints_and_modules_leave_a_name_readable)
+{
+	static const char *const builds[] = { "c++ -O2", "clang++-22 -O2", "c++ -O2 -g -flto" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		FINISH(MEMSPY_RUN(build("fixtures/concepts.cpp",
+					text_of("%s -std=c++23 {src} -o {out}", builds[i]))),
+		       0);
+		json_t *report = REPORT(RECORDING);
+		assert_int_equal(total_in(report, "app::Box<int>::fill", "bytes"), 1000);
+		assert_int_equal(total_in(report, "app::load", "bytes"), 3000);
+		assert_contains(FINISH(MEMSPY("report", RECORDING), 0)->out->str, " app::count<");
+	}
+}
+
+TEST(a_label_starts_outside_the_standard_library)
+{
+	static const char *const builds[] = { "c++ -O2 -g", "c++ -O0" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++)
+		assert_contains(FINISH(MEMSPY_RUN(build("fixtures/concepts.cpp",
+							text_of("%s -std=c++23 {src} -o {out}", builds[i]))),
+				       0)
+					->err->str,
+				"1  app::gather(");
+}
+
 /** The innermost frame of the puppet's leak. @spy has started it, or is attached to @puppet. */
 static json_t *leaking_frame(struct process *spy, struct process *puppet)
 {
@@ -112,15 +137,26 @@ TEST(a_debug_link_is_followed_unless_it_is_stale)
 
 TEST(a_debug_file_names_and_finds_the_allocator)
 {
-	static const char *const builds[] = { PUPPET_BUILD " -static -Wl,--build-id",
-					      PUPPET_BUILD " -static -Wl,--build-id=none" };
-	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
-		split_off_symbols(build("fixtures/puppet.c", builds[i]));
-		assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "symbols", "./app")));
-		const char *other = build("fixtures/puppet.c", text_of("%s -O1", builds[i]));
-		assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", other), 0)->err->str,
-				"symbols was not used");
-	}
+	split_off_symbols(build("fixtures/puppet.c", PUPPET_BUILD " -static -Wl,--build-id"));
+	assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "symbols", "./app")));
+	assert_contains(FINISH(MEMSPY_RUN("--debug-file", "symbols", "true"), 0)->err->str,
+			"symbols was not used");
+}
+
+TEST(with_no_build_id_a_debug_file_needs_the_same_code_or_a_link)
+{
+	const char *whole = build("fixtures/puppet.c", PUPPET_BUILD " -Wl,--build-id=none");
+	split_off_symbols(whole);
+	assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", whole, "./app")));
+	// The twin has sections of the same sizes, in the same places.
+	file_write("twin.sh", text_of("LC_ALL=C sed 's/ready/READY/' '%s' >twin", whole));
+	FINISH(START("sh", "twin.sh"), 0);
+	static const char *const doubtful[] = { "symbols", "twin" };
+	for (size_t i = 0; i < G_N_ELEMENTS(doubtful); i++)
+		assert_contains(FINISH(MEMSPY_RUN("--debug-file", doubtful[i], "./app"), 0)->err->str,
+				"was not used");
+	FINISH(SHELL("objcopy --add-gnu-debuglink=symbols app && mv symbols renamed"), 0);
+	assert_has_line(leaking_frame_of_run(MEMSPY_RUN("--debug-file", "renamed", "./app")));
 }
 
 TEST(mini_debug_info_gives_names)
@@ -264,6 +300,9 @@ int main(void)
 		CASE(long_templates_are_shortened_in_text_alone),
 		CASE(an_uncovered_address_is_module_and_offset),
 		CASE(a_debug_link_is_followed_unless_it_is_stale),
+		CASE(constraints_and_modules_leave_a_name_readable),
+		CASE(a_label_starts_outside_the_standard_library),
+		CASE(with_no_build_id_a_debug_file_needs_the_same_code_or_a_link),
 		CASE(a_debug_file_names_and_finds_the_allocator),
 		CASE(mini_debug_info_gives_names),
 		CASE(debuginfod_is_asked_only_if_the_environment_says_so),

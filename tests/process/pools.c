@@ -62,6 +62,19 @@ TEST(an_unknown_function_is_refused_with_near_matches)
 			"was not measured");
 }
 
+TEST(a_function_whose_arguments_have_moved_is_refused)
+{
+	static const char *const builds[] = { "clang-22 -std=c23 -O2 -g",
+					      "cc -O2 -g '-DCONVENTION=[[gnu::preserve_none, gnu::noipa]]'" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++)
+		assert_refusal(MEMSPY_RUN("--pool=alloc=take(pool,size)",
+					  build("fixtures/unusual.c", text_of("%s {src} -o {out}", builds[i]))),
+			       125, "in other places");
+	FINISH(MEMSPY_RUN("--pool=alloc=take(pool,size)", "--max-peak=13001",
+			  build("fixtures/unusual.c", "cc -O2 -g -DCONVENTION=[[gnu::noipa]] {src} -o {out}")),
+	       23);
+}
+
 TEST(nginx_frees_a_requests_pieces_with_its_pool)
 {
 	const char *nginx = text_of("%s/usr/sbin/nginx", getenv("TEST_TOOLS"));
@@ -196,6 +209,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_two_ended_store_is_counted_by_its_callers),
 		CASES_FOR_BOTH_PROBES(budgets_hold_for_pools),
 		CASES_FOR_BOTH_PROBES(a_function_may_be_given_by_its_place),
+		CASE(a_function_whose_arguments_have_moved_is_refused),
 		CASE(an_unknown_function_is_refused_with_near_matches),
 		CASES_FOR_BOTH_PROBES(nginx_frees_a_requests_pieces_with_its_pool),
 		CASES_FOR_BOTH_PROBES(every_role_and_argument_is_followed_by_symbol),

@@ -34,6 +34,14 @@ TEST(a_diff_tells_apart_the_sites_of_a_stripped_program)
 	}
 }
 
+TEST(a_stop_in_an_unknown_function_is_warned_of)
+{
+	assert_contains(FINISH(MEMSPY_RUN("--stop-when=in=leak_blokcs", puppet_path()), 0)->err->str,
+			"there are leak_blocks");
+	assert_contains(FINISH(MEMSPY_RUN("--stop-when=in=qqqqqqqq", puppet_path()), 0)->err->str,
+			"no symbol is named qqqqqqqq");
+}
+
 TEST(a_diff_of_one_recording_spans_its_snapshots)
 {
 	struct process *spy = RUN_PUPPET(puppet_path());
@@ -253,6 +261,7 @@ TEST(growth_passes_with_killed_children_and_not_with_unjudged_ones)
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
+		CASE(a_stop_in_an_unknown_function_is_warned_of),
 		CASE(a_diff_matches_sites_across_builds),
 		CASE(a_diff_tells_apart_the_sites_of_a_stripped_program),
 		CASE(a_diff_of_one_recording_spans_its_snapshots),
