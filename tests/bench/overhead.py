@@ -6,24 +6,28 @@ import subprocess as sp
 import time
 from pathlib import Path
 
-from timing import HERE, MEMSPY, built, cpu_seconds, medians, puppet, redis, report, row, run, running, table, traced, workloads
+from timing import HERE, MEMSPY, additions, built, cpu_seconds, medians, puppet, redis, report, row, run, running, table, traced, workloads
 
 JEMALLOC = ["env", "LD_PRELOAD=libjemalloc.so.2"]
 PROFILING = "MALLOC_CONF=prof:true,lg_prof_sample:19"
 
 
-def exact(prefix=(), runs=5):
+def fraction(part, whole):
+    return f"1/{whole / part:.1f}" if part > 0 and whole > 0 else "lost in noise"
+
+
+def exact(prefix=(), runs=7):
     table("workload", "allocations", "native", "memspy adds", "heaptrack adds", "ratio", "CPU ratio", "memspy's memory", "heaptrack's")
-    ratios = []
+    shares = []
     for name, argv in workloads().items():
         commands = (argv, traced(argv), ["heaptrack", "-o", "peer", *argv])
-        native, ours, peer = medians(*([*prefix, *command] for command in commands), runs=runs)
-        ratios.append((peer.wall - native.wall) / max(ours.wall - native.wall, 0.001))
+        native, ours, peer = additions(*([*prefix, *command] for command in commands), runs=runs)
+        shares.append(ours.wall / peer.wall)
         facts = report()
-        row(name, f"{facts['totals']['calls'] / 1e6:.1f} M", f"{native.wall:.2f} s", f"{ours.wall - native.wall:.2f} s",
-            f"{peer.wall - native.wall:.2f} s", f"1/{ratios[-1]:.1f}", f"1/{(peer.cpu - native.cpu) / max(ours.cpu - native.cpu, 0.001):.1f}",
+        row(name, f"{facts['totals']['calls'] / 1e6:.1f} M", f"{native.wall:.2f} s", f"{ours.wall:.2f} s", f"{peer.wall:.2f} s",
+            fraction(ours.wall, peer.wall), fraction(ours.cpu, peer.cpu),
             f"{facts['capture']['own_memory_bytes'] / 2**20:.0f} MiB", f"at most {peer.mib:.0f} MiB")
-    row("geometric mean", "", "", "", "", f"1/{statistics.geometric_mean(ratios):.1f}", "", "", "")
+    row("geometric mean", "", "", "", "", fraction(statistics.geometric_mean(shares) if min(shares) > 0 else 0, 1), "", "", "")
 
 
 def one_core():
@@ -33,9 +37,10 @@ def one_core():
 def sampled():
     table("workload", "native", "--sample 512k adds", "jemalloc's profiler adds")
     for name, argv in workloads().items():
-        native, ours, plain, peer = medians(argv, traced(argv, "--sample=512k"), [*JEMALLOC, *argv], [*JEMALLOC, PROFILING, *argv], runs=7)
-        row(name, f"{native.wall:.2f} s", f"{(ours.wall - native.wall) * 1000:.0f} ms ({ours.wall / native.wall - 1:+.0%})",
-            f"{(peer.wall - plain.wall) * 1000:.0f} ms ({peer.wall / plain.wall - 1:+.0%})")
+        native, ours = additions(argv, traced(argv, "--sample=512k"), runs=7)
+        plain, peer = additions([*JEMALLOC, *argv], [*JEMALLOC, PROFILING, *argv], runs=7)
+        row(name, f"{native.wall:.2f} s", f"{ours.wall * 1000:.0f} ms ({ours.wall / native.wall:+.0%})",
+            f"{peer.wall * 1000:.0f} ms ({peer.wall / plain.wall:+.0%})")
 
 
 def request_time(prefix, options):

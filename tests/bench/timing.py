@@ -53,6 +53,22 @@ def medians(*commands, runs=3):
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*rounds)]
 
 
+def additions(base, *commands, runs):
+    """The Cost of `base`, then the median time that each command adds to it within a round, with its memory."""
+    rounds = []
+    for _ in range(runs):
+        # The machine's speed drifts, so `base` runs before and after each of the others.
+        plain = [cost(base)]
+        added = []
+        for command in commands:
+            spent = cost(command)
+            plain.append(cost(base))
+            wall, cpu, _ = map(statistics.mean, zip(*plain[-2:]))
+            added.append(Cost(spent.wall - wall, spent.cpu - cpu, spent.mib))
+        rounds.append([plain[0], *added])
+    return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*rounds)]
+
+
 def built(source, *options):
     out = Path(source.stem + "".join(Path(option).stem for option in options)).resolve()
     if not out.exists():
@@ -69,7 +85,7 @@ def workloads():
         "python": ["/usr/bin/python3", folder / "parse.py"],
         "sqlite": ["sqlite3", ":memory:", f".read {folder / 'index.sql'}"],
         "lua": ["lua5.4", folder / "trees.lua"],
-        "gcc": [run("cc", "-print-prog-name=cc1").stdout.strip(), "-quiet", "-O2", "-g", "puppet.i", "-o", "puppet.s"],
+        "gcc": [run("cc", "-print-prog-name=cc1").stdout.strip(), "-quiet", "-fpreprocessed", "-O2", "-g", "puppet.i", "-o", "puppet.s"],
         "perl": ["perl", folder / "tables.pl"],
         "clang-format": ["clang-format-22", *sorted((HERE.parent / "corpus").glob("*.c"))],
         "rust": [built(folder / "words.rs")],
