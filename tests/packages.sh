@@ -7,7 +7,7 @@ build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdeflate-dev libdw
 	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
 deb="dpkg-dev:dpkg-shlibdeps"
 demo="sqlite3:sqlite3"
-bench="clang-format-22:clang-format-22 heaptrack:heaptrack libjemalloc-dev lua5.4:lua5.4 nodejs:node perl:perl python3
+bench="clang-format-22:clang-format-22 gcc:x86_64-linux-gnu-gcc heaptrack:heaptrack libjemalloc-dev lua5.4:lua5.4 nodejs:node perl:perl python3
 	redis-server:redis-server redis-tools:redis-cli rustc:rustc sqlite3:sqlite3 tmux:tmux valgrind:valgrind"
 fuzz="clang-22:clang-22 libclang-rt-22-dev zstd:zstd"
 lint="clang-22:clang-22 clang-format-22:clang-format-22 clang-tidy-22:clang-tidy-22 g++:c++ libcmocka-dev libgoogle-perftools-dev libjemalloc-dev

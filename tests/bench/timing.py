@@ -79,13 +79,15 @@ def built(source, *options):
 
 def workloads():
     folder = HERE / "workloads"
-    run("cc", "-E", HERE.parent / "fixtures/puppet.c", "-o", "puppet.i")
+    # Debian's own compiler: heaptrack 1.4 does not come through a run of GCC 16's.
+    gcc = "x86_64-linux-gnu-gcc"
+    run(gcc, "-E", HERE.parent / "fixtures/puppet.c", "-o", "puppet.i")
     return {
         "churn": [built(folder / "churn.c")],
         "python": ["/usr/bin/python3", folder / "parse.py"],
         "sqlite": ["sqlite3", ":memory:", f".read {folder / 'index.sql'}"],
         "lua": ["lua5.4", folder / "trees.lua"],
-        "gcc": [run("cc", "-print-prog-name=cc1").stdout.strip(), "-quiet", "-fpreprocessed", "-O2", "-g", "puppet.i", "-o", "puppet.s"],
+        "gcc": [run(gcc, "-print-prog-name=cc1").stdout.strip(), "-quiet", "-fpreprocessed", "-O2", "-g", "puppet.i", "-o", "puppet.s"],
         "perl": ["perl", folder / "tables.pl"],
         "clang-format": ["clang-format-22", *sorted((HERE.parent / "corpus").glob("*.c"))],
         "rust": [built(folder / "words.rs")],
