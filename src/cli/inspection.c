@@ -2,7 +2,9 @@
 #include "cli/session.h"
 
 /** The gap between two is so many times what one takes, while events come and while none do. */
-enum { BUSY_THRIFT = 20, IDLE_THRIFT = 200, LEAST_GAP_MS = 900, NAP_US = 200 };
+enum { BUSY_THRIFT = 20, IDLE_THRIFT = 200, NAP_US = 200 };
+/** The least gap for the dashboard. An idle server's timers still make a few events. */
+enum { LIVELY_GAP_MS = 900, QUIET_GAP_MS = 2400, LIVELY_EVENTS = 1000 };
 
 struct census *inspection_new_census(struct session *session)
 {
@@ -61,8 +63,10 @@ static void conclude(struct session *session)
 	json_object_set_new(inspection->facts, "site_details", site_details_facts(details));
 	uint64_t now_ms = session_elapsed_ms(session), cost_ms = now_ms - inspection->census->taken_ms;
 	bool is_busy = session->events != inspection->events_before;
+	bool is_quiet = now_ms > QUIET_GAP_MS && session->events - inspection->events_before < LIVELY_EVENTS;
+	uint64_t least_ms = is_quiet ? QUIET_GAP_MS : LIVELY_GAP_MS;
 	inspection->next_ms = now_ms + MAX(cost_ms * (is_busy ? BUSY_THRIFT : IDLE_THRIFT),
-					   session->screen.drafter ? LEAST_GAP_MS : 0);
+					   session->screen.drafter ? least_ms : 0);
 	inspection->events_before = session->events;
 	session->screen.next_ms = 0;
 }
