@@ -196,22 +196,22 @@ static json_t *heap_facts(const struct session *session)
 	return heaps;
 }
 
-/** By path: the build IDs, or else the sizes and times of the files that have none. */
-static json_t *builds(const struct catalog *catalog, bool with_ids)
+/** By path: the build IDs, and the sizes and times of the files that have none. */
+static json_t *build_facts(const struct catalog *catalog)
 {
-	json_t *ids = json_object();
+	json_t *ids = json_object(), *stamps = json_object();
 	g_autoptr(GList) modules = catalog_modules(catalog);
 	for (const GList *item = modules; item; item = item->next) {
 		const struct module *module = item->data;
 		g_autofree char *path = g_utf8_make_valid(module->path, -1);
-		if (with_ids == (module->build_id != NULL))
-			json_object_set_new(ids, path,
-					    with_ids ? json_string(module->build_id)
-						     : json_sprintf("%lu %ld.%ld", module->size_bytes,
-								    module->modified.tv_sec,
-								    module->modified.tv_nsec));
+		if (module->build_id)
+			json_object_set_new(ids, path, json_string(module->build_id));
+		else
+			json_object_set_new(stamps, path,
+					    json_sprintf("%lu %ld.%ld", module->size_bytes,
+							 module->modified.tv_sec, module->modified.tv_nsec));
 	}
-	return ids;
+	return json_pack("{so so}", "build_ids", ids, "file_stamps", stamps);
 }
 
 json_t *facts_of(const struct session *session, const char *reason)
@@ -220,13 +220,11 @@ json_t *facts_of(const struct session *session, const char *reason)
 	json_object_update(facts, session->inspection.facts);
 	for (size_t kind = HEAP_FIRST_POOL; kind < heap_kind_count(session->heap); kind++)
 		json_array_append_new(pools, json_text(heap_name(session->heap, kind)));
-	json_object_update_new(facts,
-			       json_pack("{so so so* so so* sO* so so}", "process", process_facts(session),
-					 "capture", capture_facts(session), "heaps",
-					 session->measured ? heap_facts(session) : NULL, "pools", pools, "rss",
-					 rss_facts(session), "leaks", session->leaks, "build_ids",
-					 builds(session->workshop->catalog, true), "file_stamps",
-					 builds(session->workshop->catalog, false)));
+	json_object_update_new(facts, json_pack("{so so so* so so* sO*}", "process", process_facts(session),
+						"capture", capture_facts(session), "heaps",
+						session->measured ? heap_facts(session) : NULL, "pools", pools,
+						"rss", rss_facts(session), "leaks", session->leaks));
+	json_object_update_new(facts, build_facts(session->workshop->catalog));
 	if (session->measured)
 		json_object_set_new(
 			facts, "arenas",

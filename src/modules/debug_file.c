@@ -5,8 +5,6 @@
 #include <gelf.h>
 #include <zlib.h>
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
-
 uint32_t debug_file_checksum(int fd)
 {
 	g_autoptr(GMappedFile) file = g_mapped_file_new_from_fd(fd, FALSE, NULL);

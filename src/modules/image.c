@@ -31,8 +31,6 @@ struct image {
 	Dwarf *unpacked_dwarf;
 };
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
-
 static int open_if_it_matches(const struct module *module, int root_fd, const char *path, GElf_Word checksum)
 {
 	g_auto(descriptor) fd = proc_open_in_root(root_fd, path);

@@ -10,8 +10,6 @@
 
 enum { MAX_SEGMENTS = 64, MAX_REBUILT_BYTES = 1 << 30, MAX_PRESERVED_BYTES = 32 << 20 };
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
-
 static bool is_native_elf(const Elf64_Ehdr *header)
 {
 	return memcmp(header->e_ident, ELFMAG, SELFMAG) == 0 && header->e_ident[EI_CLASS] == ELFCLASS64 &&

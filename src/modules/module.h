@@ -3,7 +3,10 @@
 
 #include "target/target.h"
 
+#include <libelf.h>
 #include <sys/stat.h>
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Elf, elf_end)
 
 /** The fields never change, so any thread may read them. A module lives as long as its catalog. */
 struct module {
