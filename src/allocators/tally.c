@@ -1,38 +1,17 @@
 #include "allocators/tally.h"
 
+#include "target/bulk.h"
+
 void tally_init(struct tally *tally, struct residency *residency)
 {
 	*tally = (struct tally){ residency, g_new0(struct page_use, residency->page_count + 1),
 				 residency_end(residency) };
+	bulk_prefer_huge_block(tally->pages);
 }
 
 void tally_clear(struct tally *tally)
 {
 	g_clear_pointer(&tally->pages, g_free);
-}
-
-static struct tally_step step_at(const struct tally *tally, const struct page_run *run, remote_addr start,
-				 remote_addr end)
-{
-	if (run == residency_end(tally->residency) || (start = MAX(start, run->range.start)) >= end)
-		return (struct tally_step){};
-	return (struct tally_step){
-		&tally->pages[run->first_page + (start - run->range.start) / ARCH_PAGE_BYTES], run, start,
-		MIN(end, align_down(start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES)
-	};
-}
-
-struct tally_step tally_first(struct tally *tally, struct remote_range range)
-{
-	if (tally->cursor == residency_end(tally->residency) ||
-	    !range_contains(tally->cursor->range, range.start))
-		tally->cursor = residency_run_from(tally->residency, range.start);
-	return step_at(tally, tally->cursor, range.start, range.end);
-}
-
-struct tally_step tally_next(const struct tally *tally, struct tally_step step, remote_addr end)
-{
-	return step_at(tally, step.run + (step.end == step.run->range.end), step.end, end);
 }
 
 uint64_t page_claim(struct page_use *page, enum ledger_row row, uint64_t size_bytes)

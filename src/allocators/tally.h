@@ -43,8 +43,30 @@ struct tally_step {
 void tally_init(struct tally *tally, struct residency *residency);
 void tally_clear(struct tally *tally);
 
-struct tally_step tally_first(struct tally *tally, struct remote_range range);
-struct tally_step tally_next(const struct tally *tally, struct tally_step step, remote_addr end);
+static inline struct tally_step tally_step_at(const struct tally *tally, const struct page_run *run,
+					      remote_addr start, remote_addr end)
+{
+	if (run == residency_end(tally->residency) || (start = MAX(start, run->range.start)) >= end)
+		return (struct tally_step){};
+	return (struct tally_step){
+		&tally->pages[run->first_page + (start - run->range.start) / ARCH_PAGE_BYTES], run, start,
+		MIN(end, align_down(start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES)
+	};
+}
+
+static inline struct tally_step tally_first(struct tally *tally, struct remote_range range)
+{
+	if (tally->cursor == residency_end(tally->residency) ||
+	    !range_contains(tally->cursor->range, range.start))
+		tally->cursor = residency_run_from(tally->residency, range.start);
+	return tally_step_at(tally, tally->cursor, range.start, range.end);
+}
+
+static inline struct tally_step tally_next(const struct tally *tally, struct tally_step step, remote_addr end)
+{
+	return tally_step_at(tally, step.run + (step.end == step.run->range.end), step.end, end);
+}
+
 #define for_each_page(step, tally, range)                                                                      \
 	for (struct tally_step step = tally_first(tally, range); (step).page;                                  \
 	     (step) = tally_next(tally, step, (range).end))

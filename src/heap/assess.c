@@ -2,7 +2,7 @@
 
 #include "heap/model.h"
 
-enum { ENTRIES_IN_STEP = 1 << 14 };
+enum { ENTRIES_IN_STEP = 1 << 14, PREFETCHED_ENTRIES = 24 };
 
 struct share {
 	uint64_t resident_bytes;
@@ -174,6 +174,13 @@ bool assessor_step(struct assessor *assessor)
 	const struct live_entry *entries =
 		table ? live_table_slice(table, &assessor->cursor, ENTRIES_IN_STEP, &count) : NULL;
 	for (const struct live_entry *entry = entries; count && entry < entries + count; entry++) {
+		// Blocks come in no order, so each page's record is a cache miss.
+		remote_addr ahead =
+			entry + PREFETCHED_ENTRIES < entries + count ? entry[PREFETCHED_ENTRIES].address : 0;
+		if (ahead)
+			__builtin_prefetch(tally_first(&assessor->census->reading.tally,
+						       (struct remote_range){ ahead, ahead + 1 })
+						   .page);
 		if (entry->cohort && assessor->is_claiming)
 			claim_block(assessor->census, entry->address, live_entry_block(entry).size_bytes);
 		else if (entry->cohort)

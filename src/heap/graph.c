@@ -10,13 +10,7 @@ enum {
 	REGIONS = 1 << (47 - REGION_BITS),
 	CELLS = 1 << (REGION_BITS - CELL_BITS)
 };
-enum {
-	WINDOW_BYTES = 256 << 10,
-	RANK_BITS = 2,
-	MAX_LINKERS = 8,
-	LEAST_SHARE_BYTES = 16 << 20,
-	WORD = sizeof(uint64_t)
-};
+enum { WINDOW_BYTES = 256 << 10, STRIDE_NODES = 32, LEAST_SHARE_BYTES = 16 << 20, WORD = sizeof(uint64_t) };
 
 void graph_init(struct graph *graph)
 {
@@ -25,12 +19,13 @@ void graph_init(struct graph *graph)
 				 .index = g_new0(uint32_t *, REGIONS) };
 }
 
-void graph_add(struct graph *graph, remote_addr start, uint64_t size_bytes, uint32_t site)
+struct graph_node *graph_extend(struct graph *graph, size_t count)
 {
-	// Until they are arranged, the low bits order those that start together: unseen, removed, seen.
-	uint64_t rank = site ? 2 : size_bytes == UINT64_MAX;
-	g_array_append_vals(graph->nodes,
-			    &(struct graph_node){ start << RANK_BITS | rank, size_bytes, site, 0 }, 1);
+	guint length = graph->nodes->len;
+	if (count > 1)
+		bulk_make_room(graph->nodes, count);
+	g_array_set_size(graph->nodes, length + (guint)count);
+	return graph_node(graph, length);
 }
 
 void graph_clear(struct graph *graph)
@@ -48,41 +43,52 @@ static remote_addr node_end(const struct graph_node *node)
 	return node->start + MAX(node->size_bytes, 1);
 }
 
+uint32_t graph_skip(const struct graph *graph, uint32_t next, remote_addr address)
+{
+	while (next + STRIDE_NODES < graph_size(graph) &&
+	       node_end(graph_node(graph, next + STRIDE_NODES)) <= address)
+		next += STRIDE_NODES;
+	while (node_end(graph_node(graph, next)) <= address)
+		next++;
+	return next;
+}
+
+static void index_nodes(struct graph *graph)
+{
+	uint64_t region = 0;
+	for (uint32_t next = 0; next < graph_size(graph); region++) {
+		region = MAX(region, graph_node(graph, next)->start >> REGION_BITS);
+		uint32_t *cells = graph->index[region] = g_new(uint32_t, CELLS + 1);
+		for (uint64_t cell = 0; cell <= CELLS; cell++)
+			cells[cell] = next =
+				graph_skip(graph, next, (region << REGION_BITS) + (cell << CELL_BITS));
+	}
+}
+
 void graph_arrange(struct graph *graph)
 {
 	bulk_sort_unstably(graph->nodes);
 	struct graph_node *nodes = (struct graph_node *)graph->nodes->data;
 	uint32_t count = 0;
 	for (guint i = 0; i < graph->nodes->len; i++) {
-		nodes[i].start >>= RANK_BITS;
+		const struct graph_node node = { nodes[i].start >> GRAPH_RANK_BITS, nodes[i].size_bytes,
+						 nodes[i].site, 0 };
 		struct graph_node *last = count ? &nodes[count - 1] : NULL;
-		bool overlaps = last && node_end(last) > nodes[i].start;
+		bool overlaps = last && node_end(last) > node.start;
 		if (overlaps && !last->site)
 			count--;
-		else if (overlaps && nodes[i].site)
-			last->size_bytes = nodes[i].start - last->start;
-		if (nodes[i].size_bytes >> 47 == 0 && node_end(&nodes[i]) >> 47 == 0 &&
-		    (nodes[i].site || !overlaps || !last->site))
-			nodes[count++] = nodes[i];
+		else if (overlaps && node.site)
+			last->size_bytes = node.start - last->start;
+		if (node.size_bytes >> 47 == 0 && node_end(&node) >> 47 == 0 &&
+		    (node.site || !overlaps || !last->site))
+			nodes[count++] = node;
 	}
 	g_array_set_size(graph->nodes, count);
 	g_array_append_vals(graph->nodes, &(struct graph_node){ .start = UINT64_MAX - 1 }, 1);
 	nodes = (struct graph_node *)graph->nodes->data;
 	graph->span = count ? (struct remote_range){ nodes[0].start, node_end(&nodes[count - 1]) }
 			    : (struct remote_range){};
-	for (uint32_t i = 0, next = 0; i < count; i++) {
-		for (uint64_t region = nodes[i].start >> REGION_BITS;
-		     region <= (node_end(&nodes[i]) - 1) >> REGION_BITS; region++) {
-			if (graph->index[region])
-				continue;
-			uint32_t *cells = graph->index[region] = g_new(uint32_t, CELLS + 1);
-			for (uint64_t cell = 0; cell <= CELLS; cell++) {
-				while (node_end(&nodes[next]) <= (region << REGION_BITS) + (cell << CELL_BITS))
-					next++;
-				cells[cell] = next;
-			}
-		}
-	}
+	index_nodes(graph);
 }
 
 uint32_t graph_find(const struct graph *graph, remote_addr address)
@@ -167,21 +173,26 @@ static void add_edge(void *edges, remote_addr, uint32_t node)
 		g_array_append_val(edges, node);
 }
 
-/** One thread's share of the nodes. */
-struct linker {
-	struct scanner scanner;
-	uint32_t first, end;
-	GArray *edges;
-	GThreadPool *thread;
+struct linking {
+	const struct scanner *like;
+	struct linker {
+		struct scanner scanner;
+		uint32_t first, end;
+		GArray *edges;
+	} linkers[MAX_SHARES];
 };
 
-static void link_share(void *job, void *)
+[[gnu::flatten]] static void link_share(void *work, struct work_share share)
 {
-	struct linker *linker = job;
-	const struct graph *graph = linker->scanner.graph;
-	struct scanner scanner = linker->scanner;
-	bulk_make_room(linker->edges, linker->end - linker->first);
-	for (uint32_t id = linker->first, last_near = 0; id < linker->end; id++) {
+	struct linking *linking = work;
+	struct graph *graph = linking->like->graph;
+	struct linker linker = { .first = (uint32_t)share_edge(share, graph_size(graph), 0),
+				 .end = (uint32_t)share_edge(share, graph_size(graph), 1),
+				 .edges = share.index ? g_array_new(FALSE, FALSE, sizeof(uint32_t))
+						      : graph->edges };
+	scanner_init(&linker.scanner, linking->like->target, linking->like->residency, graph);
+	bulk_make_room(linker.edges, (share.index ? linker.end : graph_size(graph)) - linker.first);
+	for (uint32_t id = linker.first, last_near = 0; id < linker.end; id++) {
 		struct graph_node *node = graph_node(graph, id);
 		// One read serves all the blocks that are close behind.
 		for (last_near = MAX(last_near, id);
@@ -189,29 +200,21 @@ static void link_share(void *job, void *)
 		     graph_node(graph, last_near + 1)->start - node_end(graph_node(graph, last_near)) <
 			     2ULL * ARCH_PAGE_BYTES;)
 			last_near++;
-		node->first_edge = linker->edges->len;
-		scanner_scan(&scanner, (struct remote_range){ node->start, node->start + node->size_bytes },
-			     node_end(graph_node(graph, last_near)), add_edge, linker->edges);
+		node->first_edge = linker.edges->len;
+		scanner_scan(&linker.scanner,
+			     (struct remote_range){ node->start, node->start + node->size_bytes },
+			     node_end(graph_node(graph, last_near)), add_edge, linker.edges);
 	}
-	linker->scanner = scanner;
+	linking->linkers[share.index] = linker;
 }
 
 bool graph_link(const struct scanner *like)
 {
 	struct graph *graph = like->graph;
-	struct linker linkers[MAX_LINKERS];
-	uint64_t worthwhile = like->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES;
-	uint64_t count = CLAMP(MIN(worthwhile, g_get_num_processors()), 1, MAX_LINKERS);
-	for (uint64_t i = 0; i < count; i++) {
-		linkers[i] = (struct linker){ .first = (uint32_t)(graph_size(graph) * i / count),
-					      .end = (uint32_t)(graph_size(graph) * (i + 1) / count),
-					      .edges = i ? g_array_new(FALSE, FALSE, sizeof(uint32_t))
-							 : graph->edges };
-		scanner_init(&linkers[i].scanner, like->target, like->residency, graph);
-		linkers[i].thread = helper_start(link_share, &linkers[i]);
-	}
-	for (uint64_t i = 0; i < count; i++)
-		helper_finish(linkers[i].thread);
+	struct linking linking = { .like = like };
+	struct linker *linkers = linking.linkers;
+	unsigned count = helpers_share(like->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
+				       link_share, &linking);
 	bool fits = true;
 	for (struct linker *linker = linkers; linker < linkers + count; linker++) {
 		scanner_clear(&linker->scanner);

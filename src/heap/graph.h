@@ -5,6 +5,8 @@
 
 #define NO_NODE UINT32_MAX
 
+enum { GRAPH_RANK_BITS = 2 };
+
 struct graph_node {
 	remote_addr start;
 	uint64_t size_bytes;
@@ -22,7 +24,14 @@ struct graph {
 
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
-void graph_add(struct graph *graph, remote_addr start, uint64_t size_bytes, uint32_t site);
+/** Adds @count nodes, each of which the caller sets to a graph_new_node(). */
+struct graph_node *graph_extend(struct graph *graph, size_t count);
+static inline struct graph_node graph_new_node(remote_addr start, uint64_t size_bytes, uint32_t site)
+{
+	// Until they are arranged, the low bits order those that start together: unseen, removed, seen.
+	uint64_t rank = site ? 2 : size_bytes == UINT64_MAX;
+	return (struct graph_node){ start << GRAPH_RANK_BITS | rank, size_bytes, site, 0 };
+}
 static inline struct graph_node *graph_node(const struct graph *graph, uint32_t id)
 {
 	return &g_array_index(graph->nodes, struct graph_node, id);
@@ -35,6 +44,8 @@ static inline uint32_t graph_size(const struct graph *graph)
 /** Call once all nodes are added. Where two overlap, it keeps the one that has a site; a size of UINT64_MAX
  * removes one. */
 void graph_arrange(struct graph *graph);
+/** The first node from @next on that ends after @address, which may be the one behind the last. */
+uint32_t graph_skip(const struct graph *graph, uint32_t next, remote_addr address);
 /** The node that has @address in it, or NO_NODE. */
 uint32_t graph_find(const struct graph *graph, remote_addr address);
 

@@ -29,7 +29,8 @@ static constexpr uint32_t ROOT_BIT = 1U << 31;
 static void add_older_block(void *data, struct remote_range block, bool cached)
 {
 	struct leak_scan *scan = data;
-	graph_add(&scan->graph, block.start, cached ? UINT64_MAX : block.end - block.start, 0);
+	*graph_extend(&scan->graph, 1) =
+		graph_new_node(block.start, cached ? UINT64_MAX : block.end - block.start, 0);
 }
 
 struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
@@ -53,23 +54,45 @@ void leak_scan_free(struct leak_scan *scan)
 	g_free(scan);
 }
 
+struct listing {
+	const struct heap *heap;
+	enum scan_moment moment;
+	struct graph_node *nodes;
+};
+
+static void list_shard(const struct listing *listing, const struct live_entry *entries, size_t count,
+		       struct graph_node *node)
+{
+	const struct heap *heap = listing->heap;
+	for (const struct live_entry *entry = entries; entry < entries + count; entry++) {
+		if (!entry->cohort)
+			continue;
+		const struct cohort *cohort = cohort_at(heap, entry->cohort);
+		// What a child has inherited is its parent's to lose.
+		bool is_spared = listing->moment == SCAN_BEFORE_EXEC &&
+				 thread_at(heap, cohort->thread)->serial <= heap->inherited_serial;
+		*node++ = graph_new_node(entry->address, live_entry_block(entry).size_bytes,
+					 is_spared ? 0 : cohort->site);
+	}
+}
+
+static void list_share(void *work, struct work_share share)
+{
+	const struct listing *listing = work;
+	const struct live_table *table = &listing->heap->live;
+	struct live_cursor cursor = {};
+	size_t count = 0, turn = 0;
+	for (const struct live_entry *entries; (entries = live_table_slice(table, &cursor, SIZE_MAX, &count));)
+		if (turn++ % share.count == share.index)
+			list_shard(listing, entries, count,
+				   listing->nodes + live_table_blocks_before(table, cursor.shard));
+}
+
 static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
 {
-	struct graph *graph = &scan->graph;
-	bulk_make_room(graph->nodes, heap->totals[HEAP_MALLOC].live_blocks);
-	struct live_cursor cursor = {};
-	size_t count = 0;
-	for (const struct live_entry *entries;
-	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));)
-		for (size_t i = 0; i < count; i++) {
-			const struct cohort *cohort = cohort_at(heap, entries[i].cohort);
-			// What a child has inherited is its parent's to lose.
-			bool is_spared = scan->moment == SCAN_BEFORE_EXEC &&
-					 thread_at(heap, cohort->thread)->serial <= heap->inherited_serial;
-			if (entries[i].cohort)
-				graph_add(graph, entries[i].address, live_entry_block(&entries[i]).size_bytes,
-					  is_spared ? 0 : cohort->site);
-		}
+	size_t count = live_table_blocks_before(&heap->live, LIVE_DIRECTORY_SIZE);
+	helpers_share(count >> (LIVE_SHARD_BITS - 1), list_share,
+		      &(struct listing){ heap, scan->moment, graph_extend(&scan->graph, count) });
 }
 
 static void add_root(void *data, remote_addr at, uint32_t node)
@@ -154,14 +177,10 @@ static void scan_between_blocks(struct leak_scan *scan, struct scanner *scanner,
 {
 	const struct graph *graph = &scan->graph;
 	for (remote_addr at = range.start; at < range.end;) {
-		const struct graph_node *node = graph_node(graph, *next);
-		if (node->start + node->size_bytes <= at && *next < graph_size(graph)) {
-			++*next;
-			continue;
-		}
+		const struct graph_node *node = graph_node(graph, *next = graph_skip(graph, *next, at));
 		scanner_scan(scanner, (struct remote_range){ at, MIN(range.end, node->start) }, range.end,
 			     add_root, scan);
-		at = node->start + node->size_bytes;
+		at = node->start + MAX(node->size_bytes, 1);
 	}
 }
 

@@ -1,12 +1,20 @@
 #include "target/bulk.h"
 
+#include "target/helper.h"
+
 #include <malloc.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_DIGIT_BITS = 11, FEW_ROWS = 16, SPARE_ROWS = 1 << 15, PREFETCHED_WORDS = 12 };
+enum {
+	MAX_DIGIT_BITS = 11,
+	FEW_ROWS = 16,
+	SPARE_ROWS = 1 << 15,
+	LEAST_SHARE_ROWS = SPARE_ROWS,
+	PREFETCHED_WORDS = 12
+};
 
 void prefer_huge_pages(void *start, size_t size_bytes)
 {
@@ -120,13 +128,34 @@ void bulk_sort(GArray *array)
 	sort_rows((uint64_t *)array->data, spare, array->len, row_bytes / sizeof *spare, false);
 }
 
-static void sort_in_place(uint64_t *rows, uint64_t *spare, size_t count, size_t words)
+struct grouped_rows {
+	uint64_t *rows;
+	size_t words;
+	const struct groups *groups;
+};
+
+static void sort_in_place(uint64_t *rows, size_t count, size_t words);
+
+static void sort_groups(void *work, struct work_share share)
+{
+	const struct grouped_rows *all = work;
+	const guint *starts = all->groups->starts;
+	size_t total = starts[all->groups->count], words = all->words;
+	g_autofree uint64_t *spare = g_malloc_n(MIN(total, SPARE_ROWS), words * sizeof *spare);
+	for (size_t group = 0; group < all->groups->count; group++) {
+		size_t count = starts[group + 1] - starts[group];
+		if (starts[group] < share_edge(share, total, 0) || starts[group] >= share_edge(share, total, 1))
+			continue;
+		if (count <= SPARE_ROWS)
+			sort_rows(all->rows + starts[group] * words, spare, count, words, false);
+		else
+			sort_in_place(all->rows + starts[group] * words, count, words);
+	}
+}
+
+static void sort_in_place(uint64_t *rows, size_t count, size_t words)
 {
 	struct groups groups;
-	if (count <= SPARE_ROWS) {
-		sort_rows(rows, spare, count, words, false);
-		return;
-	}
 	if (!find_groups(rows, count, words, &groups))
 		return;
 	guint next[G_N_ELEMENTS(groups.starts)];
@@ -146,14 +175,10 @@ static void sort_in_place(uint64_t *rows, uint64_t *spare, size_t count, size_t 
 			}
 		}
 	}
-	for (size_t group = 0; group < groups.count; group++)
-		sort_in_place(rows + groups.starts[group] * words, spare,
-			      groups.starts[group + 1] - groups.starts[group], words);
+	helpers_share(count / LEAST_SHARE_ROWS, sort_groups, &(struct grouped_rows){ rows, words, &groups });
 }
 
 void bulk_sort_unstably(GArray *array)
 {
-	size_t row_bytes = g_array_get_element_size(array);
-	g_autofree uint64_t *spare = g_malloc_n(SPARE_ROWS, row_bytes);
-	sort_in_place((uint64_t *)array->data, spare, array->len, row_bytes / sizeof *spare);
+	sort_in_place((uint64_t *)array->data, array->len, g_array_get_element_size(array) / sizeof(uint64_t));
 }

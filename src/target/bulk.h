@@ -16,5 +16,5 @@ void bulk_make_room(GArray *array, size_t count);
 void bulk_truncate(GArray *array, guint length);
 /** Sorts rows by the uint64_t with which each starts. It is stable. */
 void bulk_sort(GArray *array);
-/** The same, with no memory for a second copy. */
+/** The same, with no memory for a second copy, and on several threads. */
 void bulk_sort_unstably(GArray *array);

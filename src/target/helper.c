@@ -1,5 +1,6 @@
-/* Threads beside the tracing one, which must get every signal. */
-#include "target/target.h"
+#include "target/helper.h"
+
+#include <signal.h>
 
 GThreadPool *helper_thread_new(GFunc do_job, void *data)
 {
@@ -22,4 +23,32 @@ GThreadPool *helper_start(GFunc do_job, void *job)
 	GThreadPool *thread = helper_thread_new(do_job, NULL);
 	g_thread_pool_push(thread, job, NULL);
 	return thread;
+}
+
+struct shared_job {
+	void (*do_share)(void *work, struct work_share share);
+	void *work;
+	struct work_share share;
+	GThreadPool *thread;
+};
+
+static void do_shared_job(void *data, void *)
+{
+	const struct shared_job *job = data;
+	job->do_share(job->work, job->share);
+}
+
+unsigned helpers_share(size_t worthwhile, void (*do_share)(void *work, struct work_share share), void *work)
+{
+	struct shared_job jobs[MAX_SHARES];
+	unsigned count =
+		worthwhile > 1 ? (unsigned)MIN(MIN(worthwhile, MAX_SHARES), g_get_num_processors()) : 1;
+	for (unsigned i = 1; i < count; i++) {
+		jobs[i] = (struct shared_job){ do_share, work, { i, count }, NULL };
+		jobs[i].thread = helper_start(do_shared_job, &jobs[i]);
+	}
+	do_share(work, (struct work_share){ 0, count });
+	for (unsigned i = 1; i < count; i++)
+		helper_finish(jobs[i].thread);
+	return count;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "arch/arch.h"
+#include "target/helper.h"
 #include "target/proc.h"
 
 #include <signal.h>
@@ -69,12 +70,6 @@ void target_free(struct target *target);
 void targets_poll(void);
 /** Has the exit status of our child @pid put in @status, should it end after it has been let go. */
 void targets_await_exit(pid_t pid, int *status);
-/** A thread that does the jobs pushed to it, in order, and leaves all signals to the tracing thread. */
-GThreadPool *helper_thread_new(GFunc do_job, void *data);
-/** The same, with one job to begin with. */
-GThreadPool *helper_start(GFunc do_job, void *job);
-/** Waits for its jobs, and frees it. */
-void helper_finish(GThreadPool *thread);
 
 /** Stops all threads, or sees that they cannot leave the kernel without stopping. If one does neither soon, the
  * others go on and the error is ERROR_TARGET_BUSY. */

@@ -63,10 +63,10 @@ TEST(a_live_process_is_scanned_through_its_older_blocks)
 
 TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
 {
-	FINISH(MEMSPY_RUN("--leaks", build("fixtures/weaver.c", PUPPET_BUILD), "250000"), 0);
+	FINISH(MEMSPY_RUN("--leaks", build("fixtures/weaver.c", PUPPET_BUILD), "700000"), 0);
 	json_t *report = REPORT(RECORDING);
-	assert_int_equal(number_at(report, "totals.lost_blocks"), 250000);
-	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 249999);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 700000);
+	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 699999);
 }
 
 TEST(an_allocators_own_pointers_hide_no_leak)

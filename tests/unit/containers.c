@@ -7,6 +7,7 @@
 
 static void assert_holds(struct live_table *table, GHashTable *expected)
 {
+	assert_int_equal(live_table_blocks_before(table, LIVE_DIRECTORY_SIZE), g_hash_table_size(expected));
 	GHashTableIter iter;
 	g_hash_table_iter_init(&iter, expected);
 	for (void *address, *size; g_hash_table_iter_next(&iter, &address, &size);) {
@@ -155,7 +156,8 @@ TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
 			};
 		}
 		for (size_t i = 0; i < BLOCKS; i++)
-			graph_add(&graph, blocks[i * 7 % BLOCKS].start, blocks[i * 7 % BLOCKS].size_bytes, 1);
+			*graph_extend(&graph, 1) = graph_new_node(blocks[i * 7 % BLOCKS].start,
+								  blocks[i * 7 % BLOCKS].size_bytes, 1);
 		graph_arrange(&graph);
 		for (uint32_t i = 0; i < BLOCKS; i++) {
 			assert_int_equal(graph_find(&graph, blocks[i].start), i);
