@@ -94,9 +94,27 @@ static GArray *stop_threads(struct session *session, const struct waiting_call *
 	}
 }
 
+struct judging {
+	struct session *session;
+	int64_t next_break_us;
+};
+
+/** The process runs again, and would wait for its rings until the verdict. It gets up to half of the time. */
+static void keep_up(void *data)
+{
+	struct judging *judging = data;
+	int64_t began_us = g_get_monotonic_time();
+	if (began_us < judging->next_break_us)
+		return;
+	probes_answer_stacks(judging->session->probes);
+	session_drain(judging->session, false);
+	int64_t ended_us = g_get_monotonic_time();
+	judging->next_break_us = ended_us + (ended_us - began_us);
+}
+
 static bool is_suppressed(void *data, uint32_t node)
 {
-	const struct session *session = data;
+	const struct session *session = ((const struct judging *)data)->session;
 	const struct workshop *workshop = session->workshop;
 	const struct stack_tree *stacks = heap_stacks(session->heap);
 	for (; node != STACK_ROOT; node = stack_tree_node(stacks, node)->parent)
@@ -196,11 +214,13 @@ static json_t *scan_now(struct session *session, enum scan_moment moment, const 
 	int64_t pause_us = g_get_monotonic_time() - started_us;
 	if (moment == SCAN_RUNNING)
 		target_resume(session->target);
+	const struct leak_client client = { session->workshop->options->suppressions->len ? is_suppressed
+											  : NULL,
+					    moment == SCAN_RUNNING ? keep_up : NULL,
+					    &(struct judging){ session, 0 } };
 	struct leak_verdict verdict = {};
 	if (scan && !failure)
-		verdict = leak_scan_judge(scan, session->heap,
-					  session->workshop->options->suppressions->len ? is_suppressed : NULL,
-					  session);
+		verdict = leak_scan_judge(scan, session->heap, &client);
 	if (scan)
 		leak_scan_free(scan);
 	json_t *facts = verdict.paths

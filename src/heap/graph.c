@@ -11,6 +11,7 @@ enum {
 	CELLS = 1 << (REGION_BITS - CELL_BITS)
 };
 enum { WINDOW_BYTES = 256 << 10, STRIDE_NODES = 32, LEAST_SHARE_BYTES = 16 << 20, WORD = sizeof(uint64_t) };
+enum { NEIGHBOURLY_TRIES = 2, SEARCH_BATCH = 128, MAX_EDGES = UINT32_MAX / sizeof(uint32_t) - SEARCH_BATCH };
 
 void graph_init(struct graph *graph)
 {
@@ -91,29 +92,74 @@ void graph_arrange(struct graph *graph)
 	index_nodes(graph);
 }
 
-uint32_t graph_find(const struct graph *graph, remote_addr address)
+/** The node with @address is from @low to @high, if there is one. @guess is the next to try, then the result.
+ */
+struct search {
+	remote_addr address;
+	uint32_t low, high, guess;
+};
+
+/** Like search_step(), it returns whether there is more to do. */
+static bool search_begin(const struct graph *graph, struct search *search)
 {
+	remote_addr address = search->address;
 	const uint32_t *cells =
 		range_contains(graph->span, address) ? graph->index[address >> REGION_BITS] : NULL;
+	search->guess = NO_NODE;
 	if (!cells)
-		return NO_NODE;
-	const struct graph_node *nodes = (const struct graph_node *)graph->nodes->data;
-	uint64_t cell = (address >> CELL_BITS) % CELLS;
-	uint32_t low = cells[cell], high = cells[cell + 1];
+		return false;
+	cells += (address >> CELL_BITS) % CELLS;
+	search->low = cells[0];
+	search->high = cells[1];
 	// Blocks are often of one size, so the first guess is by proportion.
-	for (uint32_t middle = low + (uint32_t)((high - low) * (address % (1 << CELL_BITS)) >> CELL_BITS);
-	     low < high; middle = low + (high - low) / 2) {
-		if (node_end(&nodes[middle]) <= address)
-			low = middle + 1;
-		else if (nodes[middle].start > address)
-			high = middle;
+	search->guess =
+		cells[0] + (uint32_t)((cells[1] - cells[0]) * (address % (1 << CELL_BITS)) >> CELL_BITS);
+	return true;
+}
+
+/** Tries the guess, and then its neighbours, which come with it into the cache. */
+static bool search_step(const struct graph *graph, struct search *search)
+{
+	for (int tries = 0; tries < NEIGHBOURLY_TRIES; tries++) {
+		const struct graph_node *node = graph_node(graph, search->guess);
+		bool is_below = search->address < node->start;
+		if (!is_below && search->address < node_end(node))
+			return false;
+		if (search->guess == (is_below ? search->low : search->high)) {
+			search->guess = NO_NODE;
+			return false;
+		}
+		if (is_below)
+			search->high = --search->guess;
 		else
-			return middle;
-		uint32_t beside = low > middle ? low : middle - (middle > low);
-		if (nodes[beside].start <= address && address < node_end(&nodes[beside]))
-			return beside;
+			search->low = ++search->guess;
 	}
-	return nodes[low].start <= address && address < node_end(&nodes[low]) ? low : NO_NODE;
+	search->guess = search->low + (search->high - search->low) / 2;
+	return true;
+}
+
+uint32_t graph_find(const struct graph *graph, remote_addr address)
+{
+	struct search search = { .address = address };
+	for (bool goes_on = search_begin(graph, &search); goes_on;)
+		goes_on = search_step(graph, &search);
+	return search.guess;
+}
+
+/** Takes them in turns, so that their cache misses overlap. */
+static void search_all(const struct graph *graph, struct search *searches, size_t count)
+{
+	struct search *open[SEARCH_BATCH];
+	for (size_t round = 0, left = 0; count > 0; round++, count = left, left = 0) {
+		for (size_t i = 0; i < count; i++) {
+			struct search *search = round ? open[i] : &searches[i];
+			if (round ? search_step(graph, search) : search_begin(graph, search)) {
+				__builtin_prefetch(graph_node(graph, search->guess - (search->guess > 0)));
+				__builtin_prefetch(&graph_node(graph, search->guess + 1)->size_bytes);
+				open[left++] = search;
+			}
+		}
+	}
 }
 
 void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
@@ -133,13 +179,9 @@ static inline void scan_words(struct scanner *scanner, struct remote_range range
 {
 	const uint64_t *words = scanner->words + (range.start - scanner->window.start) / WORD;
 	const struct remote_range span = scanner->graph->span;
-	for (size_t i = 0, count = (range.end - range.start) / WORD; i < count; i++) {
-		uint32_t node = words[i] - span.start < span.end - span.start
-					? graph_find(scanner->graph, words[i])
-					: NO_NODE;
-		if (node != NO_NODE)
-			visit(data, range.start + i * WORD, node);
-	}
+	for (size_t i = 0, count = (range.end - range.start) / WORD; i < count; i++)
+		if (words[i] - span.start < span.end - span.start)
+			visit(data, range.start + i * WORD, words[i]);
 	scanner->scanned_bytes += range.end - range.start;
 }
 
@@ -167,20 +209,50 @@ void scanner_scan(struct scanner *scanner, struct remote_range range, remote_add
 	}
 }
 
-static void add_edge(void *edges, remote_addr, uint32_t node)
-{
-	if (((GArray *)edges)->len < UINT32_MAX / sizeof node)
-		g_array_append_val(edges, node);
-}
+/** One thread's share of the nodes. */
+struct linker {
+	struct scanner scanner;
+	uint32_t first, end;
+	uint32_t current, unnumbered; /* the node that is being scanned, and the first with no @first_edge */
+	GArray *edges;
+	size_t count;
+	uint32_t sources[SEARCH_BATCH];
+	struct search searches[SEARCH_BATCH];
+};
 
 struct linking {
 	const struct scanner *like;
-	struct linker {
-		struct scanner scanner;
-		uint32_t first, end;
-		GArray *edges;
-	} linkers[MAX_SHARES];
+	struct linker linkers[MAX_SHARES];
 };
+
+static void number_nodes(struct linker *linker, uint32_t end, uint32_t first_edge)
+{
+	while (linker->unnumbered < end)
+		graph_node(linker->scanner.graph, linker->unnumbered++)->first_edge = first_edge;
+}
+
+[[gnu::noinline, gnu::flatten]] static void add_edges(struct linker *linker)
+{
+	search_all(linker->scanner.graph, linker->searches, linker->count);
+	uint32_t targets[SEARCH_BATCH], found = 0;
+	for (size_t i = 0; i < linker->count; i++) {
+		number_nodes(linker, linker->sources[i] + 1, linker->edges->len + found);
+		targets[found] = linker->searches[i].guess;
+		found += targets[found] != NO_NODE;
+	}
+	if (linker->edges->len < MAX_EDGES)
+		g_array_append_vals(linker->edges, targets, found);
+	linker->count = 0;
+}
+
+static void note_pointer(void *data, remote_addr, remote_addr pointer)
+{
+	struct linker *linker = data;
+	linker->sources[linker->count] = linker->current;
+	linker->searches[linker->count].address = pointer;
+	if (++linker->count == SEARCH_BATCH)
+		add_edges(linker);
+}
 
 [[gnu::flatten]] static void link_share(void *work, struct work_share share)
 {
@@ -190,21 +262,24 @@ struct linking {
 				 .end = (uint32_t)share_edge(share, graph_size(graph), 1),
 				 .edges = share.index ? g_array_new(FALSE, FALSE, sizeof(uint32_t))
 						      : graph->edges };
+	linker.unnumbered = linker.first;
 	scanner_init(&linker.scanner, linking->like->target, linking->like->residency, graph);
 	bulk_make_room(linker.edges, (share.index ? linker.end : graph_size(graph)) - linker.first);
 	for (uint32_t id = linker.first, last_near = 0; id < linker.end; id++) {
-		struct graph_node *node = graph_node(graph, id);
+		const struct graph_node *node = graph_node(graph, id);
 		// One read serves all the blocks that are close behind.
 		for (last_near = MAX(last_near, id);
 		     graph_node(graph, last_near + 1)->start - node->start < WINDOW_BYTES &&
 		     graph_node(graph, last_near + 1)->start - node_end(graph_node(graph, last_near)) <
 			     2ULL * ARCH_PAGE_BYTES;)
 			last_near++;
-		node->first_edge = linker.edges->len;
+		linker.current = id;
 		scanner_scan(&linker.scanner,
 			     (struct remote_range){ node->start, node->start + node->size_bytes },
-			     node_end(graph_node(graph, last_near)), add_edge, linker.edges);
+			     node_end(graph_node(graph, last_near)), note_pointer, &linker);
 	}
+	add_edges(&linker);
+	number_nodes(&linker, linker.end, linker.edges->len);
 	linking->linkers[share.index] = linker;
 }
 
@@ -219,7 +294,7 @@ bool graph_link(const struct scanner *like)
 	for (struct linker *linker = linkers; linker < linkers + count; linker++) {
 		scanner_clear(&linker->scanner);
 		g_autoptr(GArray) more = linker > linkers ? linker->edges : NULL;
-		fits &= graph->edges->len + (more ? more->len : 0) < UINT32_MAX / sizeof(uint32_t);
+		fits &= graph->edges->len + (more ? more->len : 0) < MAX_EDGES;
 		for (uint32_t id = linker->first; more && id < linker->end; id++)
 			graph_node(graph, id)->first_edge += graph->edges->len;
 		if (more && fits)

@@ -59,12 +59,12 @@ struct scanner {
 	uint64_t scanned_bytes; /* the graph gets them from scanner_clear() */
 };
 
-typedef void pointer_visitor(void *data, remote_addr at, uint32_t node);
+typedef void pointer_visitor(void *data, remote_addr at, remote_addr pointer);
 
 void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
 		  struct graph *graph);
 void scanner_clear(struct scanner *scanner);
-/** Visits each aligned word of @range that points into a node. It may read on up to @read_to. */
+/** Visits each aligned word of @range that may point into a node. It may read on up to @read_to. */
 void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
 		  pointer_visitor *visit, void *data);
 /** Fills in the edges, on several threads. False if there are too many. */

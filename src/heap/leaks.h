@@ -41,10 +41,17 @@ struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
 bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error);
-/**
- * Gives each site its lost blocks. The process may be running again, but @heap must not have changed. What the
- * unreachable blocks of a site for which @is_suppressed is true point to is not lost either.
- */
+
+/** Either function may be NULL. */
+struct leak_client {
+	/** What the unreachable blocks of such a stack point to is not lost either. */
+	bool (*is_suppressed)(void *data, uint32_t node);
+	/** Is called often, and may apply events to the heap. */
+	void (*keep_up)(void *data);
+	void *data;
+};
+
+/** Gives each site its lost blocks. The process may be running again, but no site may have been reclaimed. */
 struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
-				    bool (*is_suppressed)(void *data, uint32_t node), void *data);
+				    const struct leak_client *client);
 void leak_scan_free(struct leak_scan *scan);

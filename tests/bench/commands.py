@@ -31,6 +31,11 @@ def reports():
 
 def readings():
     table("1 GiB heap", "snapshot takes", "of that, reading", "its memory", "pause of a leak scan")
+
+    def pause(argv):
+        pauses = [run(*traced(argv, "--leaks")) and report()["leaks"]["pause_ms"] for _ in range(3)]
+        return f"{statistics.median(pauses):.0f} ms (at most {max(pauses):.0f})"
+
     for allocator, options in (("glibc", ()), ("jemalloc", ("-ljemalloc",))):
         for size in (128, 16000):
             argv = [built(HERE / "workloads/hoard.c", *options), 2**30 // size, size]
@@ -38,9 +43,8 @@ def readings():
                 target.stdout.readline()
                 (cost,) = medians([MEMSPY, "snapshot", target.pid])
                 reading = json.loads(run(MEMSPY, "snapshot", "--format=json", target.pid).stdout)["rss"]["reading_ms"]
-            pauses = [run(*traced(argv, "--leaks")) and report()["leaks"]["pause_ms"] for _ in range(3)]
-            row(f"{allocator}, blocks of {size} B", f"{cost.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{cost.mib:.0f} MiB",
-                f"{statistics.median(pauses):.0f} ms (at most {max(pauses):.0f})")
+            row(f"{allocator}, blocks of {size} B", f"{cost.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{cost.mib:.0f} MiB", pause(argv))
+    row("glibc, blocks of 128 B linked at random", "", "", "", pause([built(HERE.parent / "fixtures/weaver.c"), 2**22]))
 
 
 def until_shown(text, *command):

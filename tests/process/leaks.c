@@ -69,6 +69,21 @@ TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
 	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 699999);
 }
 
+TEST(a_busy_process_is_served_while_its_pointers_are_followed)
+{
+	struct process *weaver =
+		puppet_ready(START(build("fixtures/weaver.c", PUPPET_BUILD), "300000", "wait"));
+	struct process *spy = memspy_attach(weaver->pid, "--leaks");
+	process_send(weaver, "");
+	process_expect(weaver, "done");
+	memspy_detach(spy);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "weave", "lost_blocks"), 300000);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 300000);
+	assert_int_equal(number_at(report, "capture.lost_events"), 0);
+	FINISH(weaver, 0);
+}
+
 TEST(an_allocators_own_pointers_hide_no_leak)
 {
 	static const char *const builds[] = { PUPPET_BUILD,
@@ -235,6 +250,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
+		CASE(a_busy_process_is_served_while_its_pointers_are_followed),
 		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
 		CASES_FOR_BOTH_PROBES(suppressions_read_as_people_save_them),

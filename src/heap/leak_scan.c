@@ -1,30 +1,10 @@
-#include "heap/leaks.h"
+/* Finds the blocks and the roots of a stopped process. leak_verdict.c draws the conclusions. */
+#include "heap/leak_scan.h"
 
 #include "allocators/glibc.h"
-#include "heap/graph.h"
 #include "heap/model.h"
 
 #include <string.h>
-
-enum fate { FATE_LOST, FATE_REACHED, FATE_SUPPRESSED, FATE_INDIRECT };
-
-struct root {
-	remote_addr at;
-	uint32_t node;
-	uint8_t kind;
-};
-
-struct leak_scan {
-	struct census *census;
-	struct graph graph;
-	GArray *roots; /* the first for each node that has one */
-	uint8_t *fates;
-	uint32_t *parents; /* a node; or, with the top bit, an index into @roots */
-	struct root next_root;
-	enum scan_moment moment;
-};
-
-static constexpr uint32_t ROOT_BIT = 1U << 31;
 
 static void add_older_block(void *data, struct remote_range block, bool cached)
 {
@@ -95,10 +75,11 @@ static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
 		      &(struct listing){ heap, scan->moment, graph_extend(&scan->graph, count) });
 }
 
-static void add_root(void *data, remote_addr at, uint32_t node)
+static void add_root(void *data, remote_addr at, remote_addr pointer)
 {
 	struct leak_scan *scan = data;
-	if (scan->fates[node] == FATE_REACHED)
+	uint32_t node = graph_find(&scan->graph, pointer);
+	if (node == NO_NODE || scan->fates[node] == FATE_REACHED)
 		return;
 	scan->fates[node] = FATE_REACHED;
 	scan->parents[node] = ROOT_BIT | scan->roots->len;
@@ -190,14 +171,17 @@ struct allocator_roots {
 	const struct module *module;
 };
 
-static void add_allocators_root(void *data, remote_addr at, uint32_t node)
+static void add_allocators_root(void *data, remote_addr at, remote_addr pointer)
 {
 	const struct allocator_roots *roots = data;
 	const struct heap *heap = roots->heap;
+	uint32_t node = graph_find(&roots->scan->graph, pointer);
+	if (node == NO_NODE)
+		return;
 	uint32_t site = graph_node(&roots->scan->graph, node)->site;
 	uint32_t caller = stack_tree_node(&heap->stacks, site_at(heap, site)->node)->location;
 	if (catalog_location(heap->catalog, caller)->module == roots->module)
-		add_root(roots->scan, at, node);
+		add_root(roots->scan, at, pointer);
 }
 
 /** An allocator's variables hold only the blocks that it has asked for itself, as tcmalloc does. */
@@ -234,11 +218,8 @@ static void find_roots(struct leak_scan *scan, struct scanner *scanner, const st
 	for (guint i = 0; i < threads->len; i++) {
 		const struct thread_roots *thread = &g_array_index(threads, struct thread_roots, i);
 		scan->next_root = (struct root){ thread->tid, 0, ROOT_REGISTER };
-		for (guint j = 0; j < thread->words->len; j++) {
-			uint32_t node = graph_find(&scan->graph, g_array_index(thread->words, uint64_t, j));
-			if (node != NO_NODE)
-				add_root(scan, 0, node);
-		}
+		for (guint j = 0; j < thread->words->len; j++)
+			add_root(scan, 0, g_array_index(thread->words, uint64_t, j));
 	}
 	for (guint i = 0; i < heap->threads->len; i++) {
 		const struct thread_record *thread = thread_at(heap, i);
@@ -283,6 +264,7 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 		residency_assume_shared_touched(taken->residency);
 	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
 	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
+	bulk_prefer_huge_block(scan->fates);
 	bulk_prefer_huge_block(scan->parents);
 	struct scanner scanner;
 	scanner_init(&scanner, target, taken->residency, &scan->graph);
@@ -291,125 +273,4 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 	bool linked = graph_link(&scanner);
 	scanner_clear(&scanner);
 	return linked || fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
-}
-
-/** Gives @fate to all that the nodes in @queue lead to and that is lost so far, but for @spared. */
-static void spread(struct leak_scan *scan, GArray *queue, enum fate fate, uint32_t spared)
-{
-	const uint32_t *edges = (const uint32_t *)scan->graph.edges->data;
-	for (guint at = 0; at < queue->len; at++) {
-		uint32_t from = g_array_index(queue, uint32_t, at);
-		for (uint32_t edge = graph_node(&scan->graph, from)->first_edge;
-		     edge < graph_node(&scan->graph, from + 1)->first_edge; edge++) {
-			uint32_t to = edges[edge];
-			if (scan->fates[to] != FATE_LOST || to == spared)
-				continue;
-			scan->fates[to] = (uint8_t)fate;
-			scan->parents[to] = from;
-			g_array_append_val(queue, to);
-		}
-	}
-}
-
-static struct leak_path trace_back(const struct leak_scan *scan, uint32_t node)
-{
-	struct leak_path path = { .site = graph_node(&scan->graph, node)->site };
-	for (uint32_t later = path.site; !(scan->parents[node] & ROOT_BIT);) {
-		node = scan->parents[node];
-		uint32_t site = graph_node(&scan->graph, node)->site;
-		if (site == later)
-			continue;
-		// Of a long way, the steps nearest the root are kept.
-		memmove(path.steps + 1, path.steps, (MAX_PATH_STEPS - 1) * sizeof *path.steps);
-		path.steps[0] = later = site;
-		path.step_count = MIN(path.step_count + 1, MAX_PATH_STEPS);
-	}
-	const struct root *root = &g_array_index(scan->roots, struct root, scan->parents[node] & ~ROOT_BIT);
-	path.root = root->at;
-	path.root_kind = root->kind;
-	return path;
-}
-
-/** @queue has the reached nodes, nearest to a root first. */
-static GArray *find_paths(const struct leak_scan *scan, const struct heap *heap, const GArray *queue)
-{
-	GArray *paths = g_array_new(FALSE, FALSE, sizeof(struct leak_path));
-	g_autoptr(GArray) top = heap_top_sites(heap, HEAP_MALLOC, SITE_LIVE_BYTES, MAX_PATHS);
-	g_autofree bool *wanted = g_new0(bool, heap->site_count);
-	for (guint i = 0; i < top->len; i++)
-		wanted[g_array_index(top, uint32_t, i)] = true;
-	for (guint at = 0; at < queue->len && paths->len < top->len; at++) {
-		uint32_t node = g_array_index(queue, uint32_t, at), site = graph_node(&scan->graph, node)->site;
-		if (wanted[site]) {
-			struct leak_path path = trace_back(scan, node);
-			g_array_append_val(paths, path);
-			wanted[site] = false;
-		}
-	}
-	return paths;
-}
-
-static void count_fates(const struct leak_scan *scan, struct heap *heap, struct leak_verdict *verdict)
-{
-	g_autofree struct loss {
-		uint64_t blocks, size_bytes, indirect_bytes;
-	} *losses = g_new0(struct loss, heap->site_count);
-	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
-		const struct graph_node *node = graph_node(&scan->graph, id);
-		if (!node->site || scan->fates[id] == FATE_REACHED)
-			continue;
-		if (scan->fates[id] == FATE_SUPPRESSED) {
-			verdict->suppressed_blocks++;
-			verdict->suppressed_bytes += node->size_bytes;
-			continue;
-		}
-		bool indirect = scan->fates[id] == FATE_INDIRECT;
-		losses[node->site].blocks++;
-		losses[node->site].size_bytes += node->size_bytes;
-		losses[node->site].indirect_bytes += indirect ? node->size_bytes : 0;
-		verdict->lost_blocks++;
-		verdict->lost_bytes += node->size_bytes;
-		verdict->indirect_blocks += indirect;
-		verdict->indirect_bytes += indirect ? node->size_bytes : 0;
-	}
-	for (uint32_t id = 1; id < heap->site_count; id++)
-		site_set_losses(heap, id,
-				(const uint64_t[]){ losses[id].blocks, losses[id].size_bytes,
-						    losses[id].indirect_bytes });
-}
-
-struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
-				    bool (*is_suppressed)(void *data, uint32_t node), void *data)
-{
-	g_autoptr(GArray) queue = g_array_new(FALSE, FALSE, sizeof(uint32_t));
-	bulk_make_room(queue, graph_size(&scan->graph));
-	for (guint i = 0; i < scan->roots->len; i++)
-		g_array_append_val(queue, g_array_index(scan->roots, struct root, i).node);
-	spread(scan, queue, FATE_REACHED, NO_NODE);
-	struct leak_verdict verdict = { .scanned_bytes = scan->graph.scanned_bytes,
-					.paths = find_paths(scan, heap, queue) };
-
-	g_array_set_size(queue, 0);
-	g_autofree uint8_t *judged = g_new0(uint8_t, heap->site_count); /* 1 + whether it is suppressed */
-	for (uint32_t id = 0; is_suppressed && id < graph_size(&scan->graph); id++) {
-		uint32_t site = graph_node(&scan->graph, id)->site;
-		if (!site || scan->fates[id] != FATE_LOST)
-			continue;
-		judged[site] = judged[site] ? judged[site] : 1 + is_suppressed(data, site_at(heap, site)->node);
-		if (judged[site] > 1) {
-			scan->fates[id] = FATE_SUPPRESSED;
-			g_array_append_val(queue, id);
-		}
-	}
-	spread(scan, queue, FATE_SUPPRESSED, NO_NODE);
-
-	// Of a cycle, one block is lost directly.
-	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
-		if (scan->fates[id] == FATE_LOST) {
-			g_array_append_val(g_array_set_size(queue, 0), id);
-			spread(scan, queue, FATE_INDIRECT, id);
-		}
-	}
-	count_fates(scan, heap, &verdict);
-	return verdict;
 }
