@@ -55,3 +55,29 @@ int32_t jemalloc_discarded_arena(const struct target *target, const struct probe
 			strcmp(rest, ".reset") == 0 || strcmp(rest, ".destroy") == 0;
 	return discards && mib[1] < JEMALLOC_MAX_ARENAS ? (int32_t)mib[1] : ARENA_UNKNOWN;
 }
+
+const char *jemalloc_find_version(const struct image *image)
+{
+	enum { MAX_NUMBERS_BYTES = 16, MAX_VERSION_BYTES = 128 };
+	static const char sign[] = "<jemalloc>: ";
+	if (!image_search(image, false, 0, sign, strlen(sign)))
+		return NULL;
+	g_autoptr(GRegex) form =
+		g_regex_new("[0-9]+\\.[0-9]+\\.[0-9]+-[0-9]+-g[0-9a-z_]+$", G_REGEX_RAW, 0, NULL);
+	for (remote_addr at = 0; (at = image_search(image, false, at + 1, "-g", 2));) {
+		size_t size_bytes = 0;
+		char text[MAX_VERSION_BYTES] = "";
+		remote_addr start = at;
+		while (at - start < MAX_NUMBERS_BYTES && *image_bytes(image, start - 1, &size_bytes) &&
+		       size_bytes)
+			start--;
+		const uint8_t *bytes = image_bytes(image, start, &size_bytes);
+		memcpy(text, bytes, MIN(size_bytes, sizeof text - 1));
+		g_autoptr(GMatchInfo) match = NULL;
+		if (g_regex_match(form, text, 0, &match)) {
+			g_autofree char *version = g_match_info_fetch(match, 0);
+			return g_intern_string(version);
+		}
+	}
+	return "of unknown version";
+}

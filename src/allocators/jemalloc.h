@@ -76,3 +76,7 @@ uint64_t jemalloc_block_bytes(const struct jemalloc *jemalloc, uint64_t size_byt
 /** The arena that a call of mallctl() or mallctlbymib() resets or destroys; negative if it does neither. */
 int32_t jemalloc_discarded_arena(const struct target *target, const struct probe_spec *spec,
 				 const uint64_t *args);
+
+/** Such as "5.3.0-0-g54eaed1d8b56b1aa528be3bdd1877e59c56fa90c", interned; NULL if @image holds no jemalloc. It
+ * survives stripping and static linking. Any thread may call this. */
+const char *jemalloc_find_version(const struct image *image);

@@ -1,5 +1,6 @@
 /* Matches a module's symbols with the tables. */
 #include "allocators/entry_points.h"
+#include "allocators/jemalloc.h"
 
 #include <string.h>
 
@@ -157,37 +158,27 @@ static bool request_allocator(struct search *search, const struct allocator *all
 	return any;
 }
 
-/** Such as "5.3.0-0-g54eaed1d8b56b1aa528be3bdd1877e59c56fa90c". It survives stripping and static linking. */
-static const char *find_jemalloc_version(const struct image *image)
+struct version_search {
+	const struct image *image;
+	const char *version;
+};
+
+static void search_version(void *job, void *)
 {
-	static const char sign[] = "<jemalloc>: ";
-	if (!image_search(image, false, 0, sign, strlen(sign)))
-		return NULL;
-	g_autoptr(GRegex) form =
-		g_regex_new("[0-9]+\\.[0-9]+\\.[0-9]+-[0-9]+-g[0-9a-z_]+$", G_REGEX_RAW, 0, NULL);
-	for (remote_addr at = 0; (at = image_search(image, false, at + 1, "-g", 2));) {
-		size_t size_bytes = 0;
-		char text[2 * MAX_NAME_BYTES] = "";
-		remote_addr start = at;
-		while (at - start < MAX_NAME_BYTES / 4 && *image_bytes(image, start - 1, &size_bytes) &&
-		       size_bytes)
-			start--;
-		const uint8_t *bytes = image_bytes(image, start, &size_bytes);
-		memcpy(text, bytes, MIN(size_bytes, sizeof text - 1));
-		g_autoptr(GMatchInfo) match = NULL;
-		if (g_regex_match(form, text, 0, &match)) {
-			g_autofree char *version = g_match_info_fetch(match, 0);
-			return g_intern_string(version);
-		}
-	}
-	return "of unknown version";
+	struct version_search *search = job;
+	search->version = jemalloc_find_version(search->image);
 }
 
 void allocators_survey(const struct loaded_module *module, struct survey *survey)
 {
 	g_autoptr(GHashTable) found = g_hash_table_new(g_str_hash, g_str_equal);
 	struct search search = { found, survey };
+	// A large program's constants take as long to search as its symbols, and it waits for both.
+	struct version_search sign = { module->image, NULL };
+	GThreadPool *searcher = module->is_program ? helper_start(search_version, &sign) : NULL;
 	collect(module, &search);
+	if (searcher)
+		helper_finish(searcher);
 	const struct symbol *plain_malloc = find(&search, "", "malloc");
 	bool own_operators = false;
 	for (size_t a = 0; a < G_N_ELEMENTS(allocators); a++) {
@@ -208,7 +199,7 @@ void allocators_survey(const struct loaded_module *module, struct survey *survey
 		own_operators = plain_malloc;
 	}
 	if (survey->allocator ? !survey->allocator_is_libc : module->is_program)
-		survey->jemalloc_version = find_jemalloc_version(module->image);
+		survey->jemalloc_version = searcher ? sign.version : jemalloc_find_version(module->image);
 	if (survey->jemalloc_version && survey->allocator)
 		survey->allocator = jemalloc_allocator.name;
 	if (own_operators)

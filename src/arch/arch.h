@@ -244,6 +244,8 @@ void arch_regs_before_return(struct arch_regs *regs, remote_addr return_instruct
 
 /** The first return instruction at or after @from in @code, which starts with an instruction; or 0. */
 remote_addr arch_find_return(const struct arch_code *code, remote_addr from);
+/** Where the first call in @code, which starts with an instruction, returns to; or 0. */
+remote_addr arch_next_return_address(const struct arch_code *code);
 /** The offset in a table of function pointers that the call before @return_address went through; or -1. */
 int arch_called_offset(const struct arch_code *code, remote_addr return_address);
 /** Whether the code at @return_address tests the result, and in one case fills a range with zeros. */

@@ -294,10 +294,9 @@ static void run_loop(struct watch *watch)
 			watch->next_memory_check_us =
 				MIN(watch->next_memory_check_us, now_us + MEMORY_CHECK_US);
 		announce(watch);
-		if (now_us >= watch->next_naming_us) {
-			writer_prepare_names(watch->workshop.writer, watch->workshop.catalog);
+		if (now_us >= watch->next_naming_us &&
+		    writer_prepare_names(watch->workshop.writer, watch->workshop.catalog))
 			watch->next_naming_us = now_us + NAMING_PERIOD_US;
-		}
 		// Coming back for a few events at a time would keep taking the ring's lines from the target.
 		if (events >= EVENT_BATCH / 2 || turnover != watch->workshop.turnover ||
 		    any_needs_attention(watch) || !watch->sessions->len)

@@ -98,6 +98,12 @@ void sites_change_all(struct heap *heap)
 	}
 }
 
+static uint64_t bytes_at_peak(const struct heap *heap, const struct site *site)
+{
+	return site->heap_peak_seen == heap->totals[site->heap].peak_bytes ? site->bytes_at_peak
+									   : site->live_bytes;
+}
+
 GArray *heap_top_sites(const struct heap *heap, size_t kind, enum site_counter counter, size_t count)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(uint32_t));
@@ -107,8 +113,9 @@ GArray *heap_top_sites(const struct heap *heap, size_t kind, enum site_counter c
 		const struct site *site = site_at(heap, id);
 		if (site->heap != kind)
 			continue;
-		uint64_t value =
-			counter == SITE_LIVE_BYTES ? site->live_bytes : heap_site(heap, id).counters[counter];
+		uint64_t value = counter == SITE_LIVE_BYTES      ? site->live_bytes
+				 : counter == SITE_BYTES_AT_PEAK ? bytes_at_peak(heap, site)
+								 : heap_site(heap, id).counters[counter];
 		if (value <= threshold)
 			continue;
 		guint at = top->len;
@@ -133,7 +140,7 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 {
 	const struct site *site = site_at(heap, id);
 	const struct cohort *newest = cohort_at(heap, site->newest_cohort);
-	bool peaked_since = site->heap_peak_seen != heap->totals[site->heap].peak_bytes;
+	const struct findings *found = site->has_findings ? findings_of(heap, id) : NULL;
 	struct site_view view = {
 		.counters = {
 			[SITE_CALLS] = site->calls,
@@ -142,7 +149,7 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 			[SITE_LIVE_BLOCKS] = site->live_blocks,
 			[SITE_LIVE_BYTES] = site->live_bytes,
 			[SITE_PEAK_BYTES] = site->peak_bytes,
-			[SITE_BYTES_AT_PEAK] = peaked_since ? site->live_bytes : site->bytes_at_peak,
+			[SITE_BYTES_AT_PEAK] = bytes_at_peak(heap, site),
 			[SITE_TEMPORARY] = site->temporary,
 			[SITE_LIFETIME_MS] = site->lifetime_ms,
 			[SITE_OLDEST_MS] = cohort_at(heap, newest->newer)->born_ms,
@@ -152,9 +159,9 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 		.node = site->node,
 		.heap = site->heap,
 	};
-	if (site->has_findings)
-		memcpy(view.counters + SITE_FIRST_FINDING, findings_of(heap, id)->counters,
-		       sizeof findings_of(heap, id)->counters);
+	// With its address taken, the view would be built on the stack and copied, at twice the cost.
+	for (size_t i = SITE_FIRST_FINDING; found && i < SITE_COUNTERS; i++)
+		view.counters[i] = found->counters[i - SITE_FIRST_FINDING];
 	return view;
 }
 

@@ -19,7 +19,7 @@ struct image {
 	size_t file_bytes;
 	GArray *segments;
 	GArray *functions;
-	bool functions_sorted;
+	bool functions_sorted, names_interpreter;
 	bool has_sought_index, has_sought_debug_frame, has_debug_frame;
 	/* The file again, with its section headers hidden. */
 	void *bare_file;
@@ -100,8 +100,10 @@ static void read_segments(struct image *image, Elf *elf)
 	elf_getphdrnum(elf, &count);
 	for (size_t i = 0; i < count; i++) {
 		GElf_Phdr segment;
-		if (gelf_getphdr(elf, (int)i, &segment) && segment.p_type == PT_LOAD &&
-		    segment.p_offset <= image->file_bytes &&
+		if (!gelf_getphdr(elf, (int)i, &segment))
+			continue;
+		image->names_interpreter |= segment.p_type == PT_INTERP;
+		if (segment.p_type == PT_LOAD && segment.p_offset <= image->file_bytes &&
 		    segment.p_filesz <= image->file_bytes - segment.p_offset)
 			g_array_append_val(image->segments, segment);
 	}
@@ -155,6 +157,11 @@ void image_free(struct image *image)
 bool image_is_stale(const struct image *image)
 {
 	return !module_file_is_intact(image->module, image->fd);
+}
+
+bool image_names_interpreter(const struct image *image)
+{
+	return image->names_interpreter;
 }
 
 Dwfl_Module *image_dwfl(const struct image *image)
@@ -318,6 +325,7 @@ const struct symbol *image_functions(struct image *image, size_t *count)
 	if (!image->functions) {
 		image->functions = g_array_new(FALSE, FALSE, sizeof(struct symbol));
 		int total = dwfl_module_getsymtab(image->dwfl_module);
+		bulk_make_room(image->functions, (size_t)MAX(total, 0));
 		for (int i = 1; i < total; i++) {
 			GElf_Sym entry;
 			GElf_Addr address = 0;
@@ -350,7 +358,7 @@ const struct symbol *image_function_at(struct image *image, remote_addr address)
 	size_t count = 0;
 	image_functions(image, &count);
 	if (!image->functions_sorted)
-		bulk_sort(image->functions);
+		bulk_sort_unstably(image->functions);
 	image->functions_sorted = true;
 	const struct symbol *functions = image_functions(image, &count);
 	size_t above = 0;

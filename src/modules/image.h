@@ -18,6 +18,7 @@ struct image *image_open(const struct module *module, bool may_download);
 void image_free(struct image *image);
 /** Whether the file has been written to since; it must then not be read. */
 bool image_is_stale(const struct image *image);
+bool image_names_interpreter(const struct image *image);
 Dwfl_Module *image_dwfl(const struct image *image);
 
 /** Each of these four may give NULL. */

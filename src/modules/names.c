@@ -16,7 +16,8 @@ struct source {
 };
 
 struct symbolizer {
-	GHashTable *sources; /* by module */
+	GHashTable *sources;  /* by module */
+	GHashTable *readable; /* by the address of a symbol in an open image */
 	GStringChunk *strings;
 	unsigned round;
 };
@@ -39,7 +40,7 @@ struct symbolizer *symbolizer_new(void)
 {
 	struct symbolizer *symbolizer = g_new(struct symbolizer, 1);
 	*symbolizer = (struct symbolizer){ g_hash_table_new_full(NULL, NULL, NULL, source_free),
-					   g_string_chunk_new(1 << 16), 1 };
+					   g_hash_table_new(NULL, NULL), g_string_chunk_new(1 << 16), 1 };
 	return symbolizer;
 }
 
@@ -48,6 +49,7 @@ void symbolizer_free(struct symbolizer *symbolizer)
 	if (!symbolizer)
 		return;
 	g_hash_table_destroy(symbolizer->sources);
+	g_hash_table_destroy(symbolizer->readable);
 	g_string_chunk_free(symbolizer->strings);
 	g_free(symbolizer);
 }
@@ -71,8 +73,10 @@ static struct source *source_of(struct symbolizer *symbolizer, const struct modu
 		source->checked_in_round = symbolizer->round;
 		return source;
 	}
-	if (source->image && image_is_stale(source->image))
+	if (source->image && image_is_stale(source->image)) {
+		g_hash_table_remove_all(symbolizer->readable);
 		source_close(source);
+	}
 	if (!source->image && (source->image = image_open(module, true)))
 		source->debug_info = debug_info_new(source->image);
 	return source;
@@ -116,7 +120,7 @@ char *symbol_readable(const char *symbol)
 	if (!symbol || !*symbol)
 		return NULL;
 	g_autofree char *name = g_strdup(symbol);
-	for (size_t i = 0; i < G_N_ELEMENTS(tails); i++) {
+	for (size_t i = 0; i < G_N_ELEMENTS(tails) && strpbrk(name, ".@"); i++) {
 		// Rust's older mangling writes "::" as "..".
 		char *tail = g_strrstr(name + 1, tails[i]);
 		while (tail && tail > name + 1 && *tail == '@' && tail[-1] == '@')
@@ -132,8 +136,13 @@ char *symbol_readable(const char *symbol)
 
 static const char *readable_name(struct symbolizer *symbolizer, const char *symbol)
 {
-	g_autofree char *name = symbol_readable(symbol);
-	return keep(symbolizer, name);
+	const char *known = g_hash_table_lookup(symbolizer->readable, symbol);
+	if (!known) {
+		g_autofree char *name = symbol_readable(symbol);
+		known = keep(symbolizer, name);
+		g_hash_table_insert(symbolizer->readable, (void *)symbol, (void *)known);
+	}
+	return known;
 }
 
 static const char *string_attribute(Dwarf_Die *die, unsigned name)

@@ -18,7 +18,7 @@ static void probed_module_free(void *data)
 
 static const struct survey *survey_of(void *probes, const struct loaded_module *module)
 {
-	return surveys_get(((struct probes *)probes)->surveys, module);
+	return surveys_get_of_file(((struct probes *)probes)->surveys, module);
 }
 
 static bool is_watched(void *probes, const struct location *location)

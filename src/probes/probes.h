@@ -12,6 +12,9 @@ struct surveys;
 struct surveys *surveys_new(struct catalog *catalog, survey_function *survey);
 void surveys_free(struct surveys *surveys);
 const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module);
+/** For what does not depend on the module's role. It is quick where a program has mapped its own code again, as
+ * V8 does. */
+const struct survey *surveys_get_of_file(struct surveys *surveys, const struct loaded_module *module);
 
 struct probes;
 

@@ -168,6 +168,7 @@ static void answer_stack(struct probes *probes, struct recorder_slot *slot, cons
 	answer->count = stack->count;
 	memcpy(answer->locations, stack->locations, stack->count * sizeof *stack->locations);
 	answer->own_stack = (struct remote_range){};
+	unwinder_learn_ahead(probes->unwinder);
 	if (range_contains(slot->own.stack, ask->sp))
 		return;
 	struct remote_range walked = { align_down(ask->sp - 8, ARCH_PAGE_BYTES), stack->top };

@@ -84,7 +84,8 @@ struct catalog *surveys_catalog(const struct surveys *surveys)
 static void add_own_probes(const struct loaded_module *module, struct survey *survey)
 {
 	// The loader is the program when it is run by name, and a static program has its own.
-	bool may_load = module->is_interpreter || module->is_program;
+	bool may_load =
+		module->is_interpreter || (module->is_program && !image_names_interpreter(module->image));
 	size_t count = 0;
 	const struct symbol *functions = image_functions(module->image, &count);
 	for (const struct own_probe *own = own_probes; own < own_probes + G_N_ELEMENTS(own_probes); own++) {
@@ -98,11 +99,22 @@ static void add_own_probes(const struct loaded_module *module, struct survey *su
 	}
 }
 
+/** One file can be a library in one process, and the loader or the program in the next. */
+static void *key_of(const struct module *module, bool is_interpreter, bool is_program)
+{
+	return GSIZE_TO_POINTER((uintptr_t)module | 2U * is_interpreter | is_program);
+}
+
+const struct survey *surveys_get_of_file(struct surveys *surveys, const struct loaded_module *module)
+{
+	const struct survey *survey =
+		g_hash_table_lookup(surveys->by_module, key_of(module->module, false, true));
+	return survey ? survey : surveys_get(surveys, module);
+}
+
 const struct survey *surveys_get(struct surveys *surveys, const struct loaded_module *module)
 {
-	// One file can be a library in one process, and the loader or the program in the next.
-	void *key =
-		GSIZE_TO_POINTER((uintptr_t)module->module | 2U * module->is_interpreter | module->is_program);
+	void *key = key_of(module->module, module->is_interpreter, module->is_program);
 	struct survey *survey = g_hash_table_lookup(surveys->by_module, key);
 	if (survey)
 		return survey;

@@ -39,6 +39,7 @@ struct unwinder {
 	struct unwinder_client client;
 	GHashTable *known; /* pc to struct known_pc */
 	GArray *own_code;
+	remote_addr newest_pc, learnt_to; /* of the last walk that has met a new one, and of the one before */
 	struct remote_range window;
 	const uint8_t *copy; /* of the window; NULL if that is in @window_bytes, and can move */
 	uint8_t window_bytes[WINDOW_BYTES];
@@ -294,9 +295,29 @@ static const struct known_pc *learn(struct unwinder *unwinder, remote_addr pc, b
 	} else if (!learn_in_module(unwinder, pc, exact, &known, &location)) {
 		return remember(unwinder, key, &not_code);
 	}
+	unwinder->newest_pc = exact ? 0 : pc;
 	known.location = catalog_intern(unwinder->catalog, location);
 	known.watched = unwinder->client.is_watched(unwinder->client.data, &location);
 	return known.location ? remember(unwinder, key, &known) : &not_code;
+}
+
+void unwinder_learn_ahead(struct unwinder *unwinder)
+{
+	enum { NEAR_BYTES = 1024, AHEAD_CALLS = 32 };
+	remote_addr pc = unwinder->newest_pc;
+	const struct loaded_module *module = pc > unwinder->learnt_to && pc - unwinder->learnt_to < NEAR_BYTES
+						     ? space_module_at(unwinder->space, pc)
+						     : NULL;
+	for (int calls = 0; module && calls < AHEAD_CALLS; calls++) {
+		remote_addr start = pc - module->bias;
+		struct arch_code code =
+			image_code(module->image, (struct remote_range){ start, start + NEAR_BYTES });
+		remote_addr next = arch_next_return_address(&code);
+		if (!next)
+			break;
+		learn(unwinder, pc = next + module->bias, false, true);
+	}
+	unwinder->learnt_to = pc;
 }
 
 static bool read_word(void *data, remote_addr address, uint64_t *word)

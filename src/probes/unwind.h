@@ -68,3 +68,6 @@ bool unwinder_caller_of_exit(struct unwinder *unwinder, const struct arch_regs *
 			     uint64_t caller[ARCH_DWARF_REGS]);
 /** Unless there is a copy, the thread must not be running. The result is good until the next walk. */
 const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struct unwind_start *start);
+/** Call after a walk. While new return addresses come one behind the other, as those of a long initializer do,
+ * it learns the next ones too. */
+void unwinder_learn_ahead(struct unwinder *unwinder);

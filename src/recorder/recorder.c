@@ -174,8 +174,8 @@ static inline bool find_stack(struct recorder_shared *shared, struct recorder_sl
 		event->kept = walk.valid;
 		fresh = (int)walk.fresh;
 	} else if (end == WALK_ASK) {
-		// A sample or a tripwire needs the answer at once.
-		fresh = call->tag.sampled || shared->has_tripwire
+		// A tripwire needs the answer at once.
+		fresh = shared->has_tripwire
 				? 0
 				: (int)copy_stack(slot, &call->state->kept, call->caller_sp,
 						  word_at(walk.sp - 8), (struct recorder_copy *)locations);

@@ -22,7 +22,7 @@ bool sampling_decide(struct recorder_sampling *sampling, const struct arch_call_
 /** Puts @after in place of @before in the bucket of @block. */
 static bool exchange(struct recorder_sampling *sampling, remote_addr block, uint64_t before, uint64_t after)
 {
-	_Atomic uint64_t *bucket = sampling->blocks[arch_filter_index(block) >> SAMPLE_BUCKET_SHIFT];
+	_Atomic uint64_t *bucket = sampling->blocks[arch_filter_index(block) % SAMPLE_BUCKETS];
 	for (size_t way = 0; way < SAMPLE_WAYS; way++) {
 		uint64_t expected = before;
 		if (peek(bucket[way]) == before &&

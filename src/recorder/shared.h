@@ -262,7 +262,7 @@ struct recorder_slot {
 
 /* Sampling */
 
-enum { SAMPLE_INTERVALS = 4096, SAMPLE_WAYS = 8, SAMPLE_BUCKET_SHIFT = 3, FILTER_OVERFLOWED = 0x80 };
+enum { SAMPLE_INTERVALS = 4096, SAMPLE_WAYS = 8, SAMPLE_BUCKETS = 1 << 15, FILTER_OVERFLOWED = 0x80 };
 
 struct recorder_sampling {
 	struct recorder_countdown {
@@ -271,7 +271,7 @@ struct recorder_sampling {
 	/* How many sampled live blocks have each index, and which they are. One that does not fit marks its
 	 * index. */
 	_Atomic uint8_t filter[1 << ARCH_FILTER_BITS];
-	_Atomic uint64_t blocks[1 << (ARCH_FILTER_BITS - SAMPLE_BUCKET_SHIFT)][SAMPLE_WAYS];
+	_Atomic uint64_t blocks[SAMPLE_BUCKETS][SAMPLE_WAYS];
 	_Atomic uint64_t random;
 	uint64_t intervals[SAMPLE_INTERVALS]; /* the quantiles of an exponential distribution */
 };

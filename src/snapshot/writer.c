@@ -163,10 +163,10 @@ void writer_free(struct writer *writer)
 	g_free(writer);
 }
 
-void writer_prepare_names(struct writer *writer, const struct catalog *catalog)
+bool writer_prepare_names(struct writer *writer, const struct catalog *catalog)
 {
 	if (writer->prepared_count == catalog_location_count(catalog))
-		return;
+		return false;
 	struct draft *draft = g_new(struct draft, 1);
 	*draft = (struct draft){ g_array_new(FALSE, FALSE, sizeof(struct numbered_location)),
 				 g_string_new(NULL) };
@@ -176,6 +176,7 @@ void writer_prepare_names(struct writer *writer, const struct catalog *catalog)
 		g_array_append_val(draft->locations, numbered);
 	}
 	post(writer, (struct job){ draft, NULL });
+	return true;
 }
 
 struct writer_file *writer_open(struct writer *writer, struct recording *recording)

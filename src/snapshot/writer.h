@@ -17,8 +17,8 @@ void writer_flush(struct writer *writer);
 /** Frees its files too. */
 void writer_free(struct writer *writer);
 
-/** Starts on the names of the locations that are new in @catalog. */
-void writer_prepare_names(struct writer *writer, const struct catalog *catalog);
+/** Starts on the names of the locations that are new in @catalog. False if none is. */
+bool writer_prepare_names(struct writer *writer, const struct catalog *catalog);
 
 /** Takes @recording. */
 struct writer_file *writer_open(struct writer *writer, struct recording *recording);

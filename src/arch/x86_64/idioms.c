@@ -13,6 +13,15 @@ remote_addr arch_find_return(const struct arch_code *code, remote_addr from)
 	return 0;
 }
 
+remote_addr arch_next_return_address(const struct arch_code *code)
+{
+	struct instruction instruction = { .next = code->address };
+	while (instruction_decode(code, instruction.next, &instruction))
+		if (instruction.info.mnemonic == ZYDIS_MNEMONIC_CALL)
+			return instruction.next;
+	return 0;
+}
+
 static ZydisRegister whole(ZydisRegister part)
 {
 	return ZydisRegisterGetLargestEnclosing(ZYDIS_MACHINE_MODE_LONG_64, part);

@@ -6,6 +6,7 @@
 #define ARCH_FRAME_BYTES 72
 #define ARCH_FRAME_COOKIE 0x5e3a91c7
 #define ARCH_FILTER_BITS 18
+#define ARCH_FILTER_SHIFT 10
 #define ARCH_COUNTDOWN_BITS 12
 #define ARCH_MULTIPLIER 0x9e3779b97f4a7c15
 
@@ -45,9 +46,10 @@ struct arch_return_state {
 
 /* What the stubs of sampled probes compute before they trouble the recorder. */
 
+/** Neighbours share a line of the filter, where a hash would cost each free a cache miss. */
 static inline uint64_t arch_filter_index(uint64_t block)
 {
-	return block * ARCH_MULTIPLIER >> (64 - ARCH_FILTER_BITS);
+	return (block >> ARCH_FILTER_SHIFT) % (1 << ARCH_FILTER_BITS);
 }
 
 /** Any countdown would do, since none remembers its past. Going by the stack keeps threads apart. */

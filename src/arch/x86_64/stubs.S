@@ -60,8 +60,8 @@
 	push %rax
 	mov %rdi, %rax
 .L\name\()_block:
-	imul .L\name + MULTIPLIER(%rip), %rax
-	shr $(64 - ARCH_FILTER_BITS), %rax
+	shr $ARCH_FILTER_SHIFT, %rax
+	and $((1 << ARCH_FILTER_BITS) - 1), %eax
 	add .L\name + FILTER(%rip), %rax
 	cmpb $0, (%rax)
 	pop %rax
