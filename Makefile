@@ -6,7 +6,7 @@ CFLAGS ?= -O2 -g
 OBJCOPY ?= objcopy
 PKG_CONFIG ?= pkg-config
 
-LIBRARIES := glib-2.0 libdw libelf jansson libzstd zlib ncursesw libprotobuf-c
+LIBRARIES := glib-2.0 libdw libelf jansson libzstd ncursesw libprotobuf-c
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wstrict-prototypes \
 	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
 BASE_FLAGS = -std=gnu23 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated --embed-dir=$(BUILD)

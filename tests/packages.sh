@@ -4,7 +4,7 @@ set -eu
 
 # PACKAGE:COMMAND means that any COMMAND on the PATH will do.
 build="gcc:cc libc6-dev binutils:objcopy pkgconf:pkg-config libdeflate-dev libdw-dev libelf-dev libglib2.0-dev libiberty-dev
-	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c zlib1g-dev"
+	libjansson-dev libncurses-dev libprotobuf-c-dev libzstd-dev libzydis-dev protobuf-c-compiler:protoc-c"
 deb="dpkg-dev:dpkg-shlibdeps"
 demo="sqlite3:sqlite3"
 bench="clang-format-22:clang-format-22 gcc:x86_64-linux-gnu-gcc heaptrack:heaptrack libjemalloc-dev lua5.4:lua5.4 nodejs:node perl:perl python3

@@ -3,14 +3,12 @@
 #include <elfutils/libdwelf.h>
 #include <fcntl.h>
 #include <gelf.h>
-#include <zlib.h>
+#include <libdeflate.h>
 
 uint32_t debug_file_checksum(int fd)
 {
 	g_autoptr(GMappedFile) file = g_mapped_file_new_from_fd(fd, FALSE, NULL);
-	return file ? (uint32_t)crc32_z(0, (const Bytef *)g_mapped_file_get_contents(file),
-					g_mapped_file_get_length(file))
-		    : 0;
+	return file ? libdeflate_crc32(0, g_mapped_file_get_contents(file), g_mapped_file_get_length(file)) : 0;
 }
 
 /** Of all that is loaded, which stripping leaves alone. NULL for a file that has no code. */

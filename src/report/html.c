@@ -107,10 +107,13 @@ static GPtrArray *choose_sites(const struct snapshot *snap, const struct report_
 	g_autoptr(GHashTable) seen = g_hash_table_new(NULL, NULL);
 	for (const struct ranking *next = rankings, *ranking = options->ranking; ranking->key;
 	     ranking = next++) {
+		if (next > rankings &&
+		    (ranking == options->ranking || !report_measures(snap->facts, ranking->counter)))
+			continue;
 		struct report_options leaders = *options;
 		leaders.ranking = ranking;
 		leaders.top = options->top ? options->top : DEFAULT_SITES;
-		g_autoptr(GPtrArray) sites = report_select(snap, &leaders);
+		g_autoptr(GPtrArray) sites = report_select_top(snap, &leaders);
 		size_t counts[HEAP_KINDS] = {};
 		for (guint i = 0; i < sites->len; i++) {
 			const struct snapshot_site *site = sites->pdata[i];

@@ -1,34 +1,16 @@
-/* The JSON report. Sites hold only numbers and can be millions, so they are streamed; jansson writes the rest.
- */
-#include "report/report.h"
+/* The JSON report. jansson writes all of it but the sites. */
+#include "report/json_sites.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-enum { REPORT_VERSION = 1, DUMP_FLAGS = JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6) };
+enum { REPORT_VERSION = 1 };
 
-static const char *const site_keys[] = {
-	[SITE_CALLS] = "calls",
-	[SITE_BYTES] = "bytes",
-	[SITE_LARGEST] = "largest",
-	[SITE_LIVE_BLOCKS] = "live_blocks",
-	[SITE_LIVE_BYTES] = "live_bytes",
-	[SITE_PEAK_BYTES] = "peak_bytes",
-	[SITE_BYTES_AT_PEAK] = "bytes_at_peak",
-	[SITE_TEMPORARY] = "temporary",
-	[SITE_RESIDENT_BYTES] = "resident_bytes",
-	[SITE_PINNED_BYTES] = "pinned_bytes",
-	[SITE_LOST_BLOCKS] = "lost_blocks",
-	[SITE_LOST_BYTES] = "lost_bytes",
-	[SITE_INDIRECT_BYTES] = "indirectly_lost_bytes",
-};
 static const char *const thread_keys[THREAD_COUNTERS] = { "calls", "bytes", "frees", "live_blocks",
 							  "live_bytes" };
 static const char *const sample_keys[SAMPLE_FIELDS] = { "elapsed_ms",   "live_bytes",     "peak_bytes",
 							"rss_bytes",    "memspy_bytes",   "calls",
 							"purged_bytes", "refaulted_bytes" };
-static const char *const endings[STACK_ENDINGS] = { "null", "\"too deep\"", "\"unwinding failed\"",
-						    "\"reclaimed\"" };
 
 /** Takes @value. */
 static void dump(FILE *out, const char *before, json_t *value)
@@ -52,12 +34,6 @@ static json_t *frame_json(const struct snapshot_frame *frame)
 			 "module", json_text(frame->module), "offset",
 			 json_sprintf("0x%" PRIx64, frame->offset), "inlined", frame->inlined);
 }
-
-/** Each listed frame's index, ready to be copied into a stack. */
-struct frame_number {
-	char text[11];
-	uint8_t length;
-};
 
 static struct frame_number *write_frames(FILE *out, const struct snapshot *snap, const GPtrArray *sites)
 {
@@ -87,137 +63,6 @@ static struct frame_number *write_frames(FILE *out, const struct snapshot *snap,
 	}
 	fputs("]", out);
 	return numbers;
-}
-
-static void append_stack(GString *line, const GArray *stack, const struct frame_number *numbers)
-{
-	size_t start = line->len;
-	char *at = g_string_set_size(line, start + stack->len * sizeof *numbers)->str + start;
-	for (guint i = 0; i < stack->len; i++) {
-		const struct frame_number *number = &numbers[g_array_index(stack, uint32_t, i)];
-		memcpy(at, number, sizeof *number);
-		at += number->length;
-	}
-	g_string_truncate(line, (size_t)(at - line->str) - (stack->len > 0));
-}
-
-static inline char *prepend(char *at, const char *text)
-{
-	size_t length = strlen(text);
-	return (char *)mempcpy(at - length, text, length) - length;
-}
-
-/** printf() would take most of the time of a large report. */
-static void append_field(GString *line, const char *key, uint64_t value, bool measured)
-{
-	char text[80], *end = text + sizeof text, *at = end;
-	uint64_t magnitude = (int64_t)value < 0 ? -value : value;
-	if (measured) {
-		do
-			*--at = (char)('0' + magnitude % 10);
-		while (magnitude /= 10);
-		at[-1] = '-';
-		at -= (int64_t)value < 0;
-	} else {
-		at = prepend(at, "null");
-	}
-	at = prepend(prepend(prepend(at, "\": "), key), ", \"");
-	g_string_append_len(line, at, end - at);
-}
-
-static void append_classes(GString *line, const struct snapshot *snap, const struct snapshot_site *site)
-{
-	uint64_t calls[SIZE_CLASSES];
-	snapshot_class_calls(snap, site, calls);
-	const char *opening = "{\"up_to\": ";
-	g_string_append(line, ", \"size_classes\": [");
-	for (size_t class = 0; class < SIZE_CLASSES; class++) {
-		if (!calls[class])
-			continue;
-		char limit[24] = "null";
-		if (class + 1 < SIZE_CLASSES)
-			snprintf(limit, sizeof limit, "%llu", 16ULL << class);
-		g_string_append(g_string_append(line, opening), limit);
-		append_field(line, "calls", calls[class], true);
-		g_string_append_c(line, '}');
-		opening = ", {\"up_to\": ";
-	}
-	g_string_append_c(line, ']');
-}
-
-static void append_history(GString *line, const struct snapshot *snap, const struct snapshot_site *site,
-			   uint64_t now_ms)
-{
-	const uint64_t *counters = site->counters;
-	uint64_t freed = counters[SITE_CALLS] - MIN(counters[SITE_CALLS], counters[SITE_LIVE_BLOCKS]);
-	append_field(line, "oldest_age_ms", now_ms - counters[SITE_OLDEST_MS], counters[SITE_LIVE_BLOCKS]);
-	append_field(line, "newest_age_ms", now_ms - counters[SITE_NEWEST_MS], counters[SITE_LIVE_BLOCKS]);
-	append_field(line, "mean_lifetime_ms", counters[SITE_LIFETIME_MS] / MAX(freed, 1), freed);
-	append_field(line, "first_live_bytes", site->first_live_bytes, snap->index > 0);
-	append_classes(line, snap, site);
-}
-
-/** What few sites have, as the members of an object. */
-static void append_extras(GString *line, const struct snapshot *snap, const struct snapshot_site *site)
-{
-	json_auto_t *extras = json_object();
-	const json_t *path = snapshot_site_facts(snap, "leaks.paths", site);
-	json_object_update(extras, snapshot_site_facts(snap, "site_details", site));
-	if (path) {
-		g_autoptr(GString) words = g_string_new(NULL);
-		report_path(words, snap, path);
-		json_object_update_new(extras, json_pack("{so so}", "reachable_from",
-							 json_text(facts_text(path, "root")), "path",
-							 json_text(words->str)));
-	}
-	if (site->counters[SITE_SEGMENT_OF])
-		json_object_set_new(extras, "segments_of", json_array());
-	for (int kind = -1; (kind = g_bit_nth_lsf(site->counters[SITE_SEGMENT_OF], kind)) >= 0;)
-		json_array_append_new(json_object_get(extras, "segments_of"),
-				      json_text(snap->heap_names[kind]));
-	g_autofree char *text = json_dumps(extras, DUMP_FLAGS | JSON_EMBED);
-	if (json_object_size(extras))
-		g_string_append(g_string_append(line, ", "), text);
-}
-
-static void write_sites(FILE *out, const struct snapshot *snap, const GPtrArray *sites,
-			const struct frame_number *numbers)
-{
-	uint64_t now_ms = facts_number(snap->facts, "elapsed_ms");
-	g_autoptr(GArray) stack = g_array_new(FALSE, FALSE, sizeof(uint32_t));
-	g_autoptr(GString) line = g_string_new(NULL);
-	g_autoptr(GPtrArray) heaps = g_ptr_array_new_with_free_func(free);
-	bool measured[G_N_ELEMENTS(site_keys)];
-	for (size_t key = 0; key < G_N_ELEMENTS(site_keys); key++)
-		measured[key] = report_measures(snap->facts, key);
-	for (size_t kind = 0; kind < HEAP_KINDS; kind++) {
-		json_auto_t *name = json_text(snap->heap_names[kind]);
-		g_ptr_array_add(heaps, json_dumps(name, DUMP_FLAGS));
-	}
-	fputs(",\n\"sites\": [", out);
-	for (guint i = 0; i < sites->len && !ferror(out); i++) {
-		const struct snapshot_site *site = sites->pdata[i];
-		g_string_assign(line, i ? ",\n{\"heap\": " : "\n{\"heap\": ");
-		g_string_append(g_string_append(line, heaps->pdata[site->heap]), ", \"stack\": [");
-		snapshot_stack(snap, site->node, stack);
-		append_stack(line, stack, numbers);
-		g_string_append(g_string_append(line, "], \"stack_cut\": "),
-				endings[SNAPSHOT_ROW(snap, nodes, snapshot_node, site->node)->ending]);
-		for (size_t key = 0; key < G_N_ELEMENTS(site_keys); key++)
-			if (site_keys[key])
-				append_field(line, site_keys[key], site->counters[key],
-					     measured[key] &&
-						     (key < SITE_PINNED_BYTES || site->heap == HEAP_MALLOC));
-		if (snap->older)
-			append_field(line, "old_live_bytes", site->first_live_bytes, true);
-		else
-			append_history(line, snap, site, now_ms);
-		if (!snap->older && (site->counters[SITE_LIVE_BLOCKS] || site->counters[SITE_SEGMENT_OF]))
-			append_extras(line, snap, site);
-		g_string_append_c(line, '}');
-		fwrite(line->str, 1, line->len, out);
-	}
-	fputs("]", out);
 }
 
 json_t *report_event_facts(const struct extent_event *event)
@@ -253,7 +98,7 @@ static void write_events(FILE *out, const struct snapshot *snap, const struct fr
 		fprintf(out, "%s\n{\"elapsed_ms\": %" PRIu64 ", ", i ? "," : "", MIN(event->ms, INT64_MAX));
 		json_dumpf(facts, out, DUMP_FLAGS | JSON_EMBED);
 		snapshot_stack(snap, event->node, stack);
-		append_stack(g_string_truncate(line, 0), stack, numbers);
+		json_append_stack(g_string_truncate(line, 0), stack, numbers);
 		fprintf(out, ", \"stack\": [%s]}", line->str);
 	}
 	fputs("]", out);
@@ -344,11 +189,11 @@ void report_json(FILE *out, const struct snapshot *snap, const struct report_opt
 	(snap->older ? write_sides : write_facts)(out, snap);
 	put_fact(out, "totals", fact_or_null(snap->facts, "heaps.malloc"));
 	put_fact(out, "heaps", fact_or_null(snap->facts, "heaps"));
-	g_autoptr(GPtrArray) sites = report_select(snap, options);
+	g_autoptr(GPtrArray) sites = report_select_top(snap, options);
 	if (options->top && options->top < sites->len)
 		g_ptr_array_set_size(sites, (int)options->top);
 	g_autofree struct frame_number *numbers = write_frames(out, snap, sites);
-	write_sites(out, snap, sites, numbers);
+	json_write_sites(out, snap, sites, numbers);
 	if (!snap->older) {
 		write_events(out, snap, numbers);
 		write_threads(out, snap);

@@ -1,42 +1,39 @@
-/* pprof's heap profile. Messages that follow each other are read as one, so it is written a piece at a time. */
+/* pprof's heap profile. Messages that follow each other are read as one, so it is packed a piece at a time. */
 #include "report/export.h"
 
 #include "profile.pb-c.h"
 #include "report/words.h"
 
-#define ZLIB_CONST
-#include <zlib.h>
+#include <libdeflate.h>
 
 /** Each module gets a made-up place, this far from the next. */
-enum { MODULE_BITS = 40, GZIP_WINDOW_BITS = 15 + 16, MEMORY_LEVEL = 8 };
+enum { MODULE_BITS = 40, COMPRESSION_LEVEL = 1 };
 
 struct pprof {
-	FILE *out;
-	z_stream gzip;
+	GString *bytes;
 	const struct snapshot *snap;
 	GHashTable *strings, *mappings;
 	bool *has_location;
 	uint64_t function_count;
 };
 
-static void compress_some(struct pprof *pprof, const uint8_t *bytes, size_t size_bytes, int flush)
-{
-	uint8_t packed[1 << 14];
-	pprof->gzip.next_in = bytes;
-	pprof->gzip.avail_in = (uInt)size_bytes;
-	do {
-		pprof->gzip.next_out = packed;
-		pprof->gzip.avail_out = sizeof packed;
-		deflate(&pprof->gzip, flush);
-		fwrite(packed, 1, sizeof packed - pprof->gzip.avail_out, pprof->out);
-	} while (pprof->gzip.avail_out == 0);
-}
-
 static void put(struct pprof *pprof, Pprof__Profile *piece)
 {
 	piece->base.descriptor = &pprof__profile__descriptor;
-	g_autofree uint8_t *bytes = g_malloc(pprof__profile__get_packed_size(piece));
-	compress_some(pprof, bytes, pprof__profile__pack(piece, bytes), Z_NO_FLUSH);
+	size_t length = pprof->bytes->len;
+	g_string_set_size(pprof->bytes, length + pprof__profile__get_packed_size(piece));
+	pprof__profile__pack(piece, (uint8_t *)pprof->bytes->str + length);
+}
+
+static void write_gzip(FILE *out, const GString *bytes)
+{
+	struct libdeflate_compressor *gzip = libdeflate_alloc_compressor(COMPRESSION_LEVEL);
+	if (!gzip)
+		g_error("out of memory");
+	size_t capacity = libdeflate_gzip_compress_bound(gzip, bytes->len);
+	g_autofree void *packed = g_malloc(capacity);
+	fwrite(packed, 1, libdeflate_gzip_compress(gzip, bytes->str, bytes->len, packed, capacity), out);
+	libdeflate_free_compressor(gzip);
 }
 
 static int64_t string_id(struct pprof *pprof, const char *text)
@@ -106,8 +103,8 @@ static void put_location(struct pprof *pprof, uint64_t id, const struct snapshot
 static void list_locations(struct pprof *pprof, const struct export_row *row, GArray *ids)
 {
 	const struct snapshot *snap = pprof->snap;
-	g_array_set_size(ids, 0);
-	for (uint32_t at = row->node; at != STACK_ROOT && !(row->is_sum && ids->len);
+	guint count = 0;
+	for (uint32_t at = row->node; at != STACK_ROOT && !(row->is_sum && count);
 	     at = SNAPSHOT_ROW(snap, nodes, snapshot_node, at)->parent) {
 		uint64_t id = SNAPSHOT_ROW(snap, nodes, snapshot_node, at)->location;
 		const struct snapshot_location *location = SNAPSHOT_ROW(snap, locations, snapshot_location, id);
@@ -118,9 +115,12 @@ static void list_locations(struct pprof *pprof, const struct export_row *row, GA
 				     SNAPSHOT_ROW(snap, frames, snapshot_frame, location->first_frame),
 				     location->frame_count);
 		pprof->has_location[id] = true;
-		g_array_append_val(ids, id);
+		if (count == ids->len)
+			g_array_set_size(ids, 2 * count + 1);
+		g_array_index(ids, uint64_t, count++) = id;
 	}
-	if (row->is_sum || ids->len == 0)
+	g_array_set_size(ids, count);
+	if (row->is_sum || count == 0)
 		g_array_append_vals(ids, &(uint64_t){ snap->locations->len }, 1);
 }
 
@@ -150,7 +150,7 @@ static void put_samples(struct pprof *pprof, const struct report_options *option
 	}
 	size->num_unit = size->key;
 	size[-1].num = (int64_t)facts_number(facts, "process.pid");
-	for (guint i = 0; i < rows->len && !ferror(pprof->out); i++) {
+	for (guint i = 0; i < rows->len; i++) {
 		const struct export_row *row = &g_array_index(rows, struct export_row, i);
 		const uint64_t *counters = row->counters;
 		int64_t values[] = { (int64_t)counters[SITE_CALLS], (int64_t)counters[SITE_BYTES],
@@ -211,18 +211,17 @@ void report_pprof(FILE *out, const struct snapshot *snap, const struct report_op
 	g_autoptr(GHashTable) strings = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL),
 			      mappings = g_hash_table_new(g_str_hash, g_str_equal);
 	g_autofree bool *has_location = g_new0(bool, snap->locations->len);
-	struct pprof pprof = {
-		.out = out, .snap = snap, .strings = strings, .mappings = mappings, .has_location = has_location
-	};
-	if (deflateInit2(&pprof.gzip, Z_BEST_SPEED, Z_DEFLATED, GZIP_WINDOW_BITS, MEMORY_LEVEL,
-			 Z_DEFAULT_STRATEGY) != Z_OK)
-		g_error("out of memory");
+	g_autoptr(GString) bytes = g_string_new(NULL);
+	struct pprof pprof = { .bytes = bytes,
+			       .snap = snap,
+			       .strings = strings,
+			       .mappings = mappings,
+			       .has_location = has_location };
 	// The first string must be empty, and the first mapping the program's.
 	string_id(&pprof, "");
 	mapping_id(&pprof, facts_text(snap->facts, "process.program"));
 	put_heading(&pprof, options);
 	put_location(&pprof, snap->locations->len, &(struct snapshot_frame){ .function = SMALLER_SITES }, 1);
 	put_samples(&pprof, options);
-	compress_some(&pprof, NULL, 0, Z_FINISH);
-	deflateEnd(&pprof.gzip);
+	write_gzip(out, bytes);
 }

@@ -99,6 +99,8 @@ bool *report_match_nodes(const struct snapshot *snapshot, const char *filter);
 /** The sites that match the filter, by heap and then by rank. With a top, only so many of each heap are in
  * order. */
 GPtrArray *report_select(const struct snapshot *snapshot, const struct report_options *options);
+/** The same, but it may leave out those that are past the top. */
+GPtrArray *report_select_top(const struct snapshot *snapshot, const struct report_options *options);
 
 /* overview.c */
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { MAX_INSERTED = 500 };
+enum { MAX_INSERTED = 500, SITES_AHEAD = 24 };
 
 #define NO_SITE UINT32_MAX
 
@@ -203,7 +203,8 @@ static void sort_all(GArray *array)
 	}
 }
 
-GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
+static GPtrArray *select_sites(const struct snapshot *snap, const struct report_options *options,
+			       bool keeps_rest)
 {
 	g_auto(site_filter) filter = site_filter_new(snap, options);
 	struct ranking ranking = *options->ranking;
@@ -213,9 +214,13 @@ GPtrArray *report_select(const struct snapshot *snap, const struct report_option
 	g_autoptr(GArray) array = g_array_new(FALSE, FALSE, sizeof(struct ranked));
 	bulk_make_room(array, room);
 	struct leaders leaders = { .rows = (struct ranked *)g_array_set_size(array, room)->data };
-	GPtrArray *sites = g_ptr_array_sized_new(snap->sites->len + 1);
+	GPtrArray *sites = g_ptr_array_sized_new((keeps_rest ? snap->sites->len : room) + 1);
 	for (guint i = 0; i < snap->sites->len; i++) {
 		const struct snapshot_site *site = SNAPSHOT_ROW(snap, sites, snapshot_site, i);
+		if (i + SITES_AHEAD < snap->sites->len) {
+			__builtin_prefetch(&site[SITES_AHEAD]);
+			__builtin_prefetch(&site[SITES_AHEAD].counters[ranking.counter]);
+		}
 		if (!site_filter_passes(&filter, site))
 			continue;
 		struct ranked next = { (uint64_t)ranking_measure(&ranking, site) ^ INT64_MAX,
@@ -225,7 +230,7 @@ GPtrArray *report_select(const struct snapshot *snap, const struct report_option
 			continue;
 		}
 		uint32_t left_out = offer(&leaders, next, options->top);
-		if (left_out != NO_SITE)
+		if (keeps_rest && left_out != NO_SITE)
 			sites->pdata[sites->len++] = SNAPSHOT_ROW(snap, sites, snapshot_site, left_out);
 	}
 	if (sorts_all)
@@ -235,4 +240,14 @@ GPtrArray *report_select(const struct snapshot *snap, const struct report_option
 	for (guint i = 0; i < leaders.count; i++)
 		sites->pdata[i] = SNAPSHOT_ROW(snap, sites, snapshot_site, leaders.rows[i].index);
 	return sites;
+}
+
+GPtrArray *report_select(const struct snapshot *snap, const struct report_options *options)
+{
+	return select_sites(snap, options, true);
+}
+
+GPtrArray *report_select_top(const struct snapshot *snap, const struct report_options *options)
+{
+	return select_sites(snap, options, false);
 }

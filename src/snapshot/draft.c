@@ -2,6 +2,7 @@
 
 #include "snapshot/format.h"
 
+enum { USUAL_NODE_BYTES = 4, USUAL_SITE_BYTES = 32 };
 enum { MAX_SITE_BYTES = (4 + SITE_COUNTERS + SIZE_CLASSES) * MAX_VARINT_BYTES };
 
 struct drafter {

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { RECORDING_VERSION = 1, MAX_VARINT_BYTES = 10, USUAL_NODE_BYTES = 4, USUAL_SITE_BYTES = 32 };
+enum { RECORDING_VERSION = 1, MAX_VARINT_BYTES = 10 };
 
 static constexpr uint64_t MAX_PAYLOAD_BYTES = 4ULL << 30;
 

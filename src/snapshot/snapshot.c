@@ -59,6 +59,8 @@ static uint64_t spoil(struct cursor *in)
 
 static inline uint64_t get_number(struct cursor *in)
 {
+	if (G_LIKELY(in->at < in->end && *in->at < 0x80))
+		return *in->at++;
 	uint64_t value = 0;
 	for (unsigned shift = 0; in->at < in->end && shift < 64; shift += 7) {
 		uint8_t byte = *in->at++;
@@ -168,22 +170,24 @@ static void read_node(struct snapshot *self, struct cursor *in)
 								    : STACK_UNWINDING_FAILED;
 	if (node.depth++ == RECORDER_STACK_CAPACITY)
 		spoil(in);
-	g_array_append_val(self->nodes, node);
+	*SNAPSHOT_ROW(self, nodes, snapshot_node, self->nodes->len++) = node;
 }
 
 static void read_site(struct snapshot *self, struct cursor *in)
 {
 	uint32_t index = get_below(in, self->sites->len + 1);
 	if (index == self->sites->len)
-		g_array_append_vals(self->sites, &(struct snapshot_site){}, 1);
+		*SNAPSHOT_ROW(self, sites, snapshot_site, self->sites->len++) = (struct snapshot_site){};
 	struct snapshot_site *site = SNAPSHOT_ROW(self, sites, snapshot_site, index);
 	if (site->changed_in == 0 && self->applied > 0)
 		site->first_live_bytes = site->counters[SITE_LIVE_BYTES];
 	site->changed_in = (uint32_t)self->applied;
 	site->heap = (uint8_t)get_below(in, HEAP_KINDS);
 	site->node = get_below(in, self->nodes->len);
+	struct cursor in_registers = *in;
 	for (size_t i = 0; i < SITE_COUNTERS; i++)
-		site->counters[i] = get_number(in);
+		site->counters[i] = get_number(&in_registers);
+	*in = in_registers;
 	uint64_t pools = site->counters[SITE_SEGMENT_OF];
 	if (!self->heap_names[site->heap] || pools >> HEAP_KINDS || !self->heap_names[g_bit_storage(pools) - 1])
 		spoil(in);
@@ -286,11 +290,11 @@ bool snapshot_apply(struct snapshot *self, const uint8_t *payload, size_t size_b
 		struct cursor body = get_bytes(&in);
 		if (in.bad || !sections[section].name)
 			return fail(error, ERROR_FAILED, "its sections are malformed");
-		if (section == SECTION_NODES || section == SECTION_SITES)
-			bulk_make_room(section == SECTION_NODES ? self->nodes : self->sites,
-				       (size_t)(body.end - body.at) / (section == SECTION_NODES
-									       ? USUAL_NODE_BYTES
-									       : USUAL_SITE_BYTES));
+		// These rows are added with no test for room. Each has at least a byte for each number.
+		if (section == SECTION_NODES)
+			bulk_make_room(self->nodes, (size_t)(body.end - body.at) / 2);
+		else if (section == SECTION_SITES)
+			bulk_make_room(self->sites, (size_t)(body.end - body.at) / (SITE_COUNTERS + 4));
 		while (body.at < body.end)
 			sections[section].read_row(self, &body);
 		if (body.bad)

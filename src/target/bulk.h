@@ -10,7 +10,7 @@ enum { HUGE_PAGE_BYTES = 2 << 20 };
 void prefer_huge_pages(void *start, size_t size_bytes);
 /** The same for all of a block from malloc(). */
 void bulk_prefer_huge_block(void *block);
-/** For @count more rows of an array that does not clear them. */
+/** For @count more rows and a spare one, in an array that does not clear them. */
 void bulk_make_room(GArray *array, size_t count);
 /** Unlike g_array_set_size(), this frees the rest. */
 void bulk_truncate(GArray *array, guint length);
