@@ -1,4 +1,6 @@
 """What being watched costs the target."""
+import contextlib
+import random
 import re
 import signal
 import statistics
@@ -6,7 +8,7 @@ import subprocess as sp
 import time
 from pathlib import Path
 
-from timing import HERE, MEMSPY, additions, built, cpu_seconds, medians, puppet, redis, report, row, run, running, table, traced, workloads
+from timing import HERE, MEMSPY, additions, built, cpu_seconds, medians, on_core, puppet, redis, report, row, run, running, side_by_side, table, traced, workloads
 
 JEMALLOC = ["env", "LD_PRELOAD=libjemalloc.so.2"]
 PROFILING = "MALLOC_CONF=prof:true,lg_prof_sample:19"
@@ -31,7 +33,7 @@ def exact(prefix=(), runs=7):
 
 
 def one_core():
-    exact(("taskset", "-c", "0"), runs=3)
+    exact(on_core(0), runs=3)
 
 
 def sampled():
@@ -43,29 +45,52 @@ def sampled():
             f"{peer.wall * 1000:.0f} ms ({peer.wall / plain.wall:+.0%})")
 
 
-def request_time(prefix, options):
-    """Microseconds of redis's own processor time for each request."""
-    count = 60000
-    with redis(*prefix) as server:
-        attach = (MEMSPY, "attach", "--batch", "-o", "run.memspy", *options, server.pid) if options else ("echo",)
-        with running(*attach, stderr=sp.PIPE) as spy:
-            spy.stderr.readline()
-            began = cpu_seconds(server.pid)
-            run("redis-benchmark", "-s", "redis.sock", "-n", count // 2, "-r", 100000, "-t", "set,get")
-            used = cpu_seconds(server.pid) - began
+def spread(shares):
+    low, middle, high = statistics.quantiles(shares)
+    return f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
+
+
+def in_target():
+    table("workload", "a second native run", "--sample 512k", "jemalloc's profiler")
+    for name, argv in workloads().items():
+        native = on_core(0, *argv)
+        commands = (native, native, on_core(1, *traced(native, "--sample=512k")), [*JEMALLOC, *native], [*JEMALLOC, PROFILING, *native])
+        rounds = [side_by_side(*commands) for _ in range(7)]
+        row(name, *(spread(times[index] / times[base] - 1 for times in rounds) for index, base in ((1, 0), (2, 0), (4, 3))))
+
+
+def request_times(ways):
+    """Microseconds of its own processor time for each request, of servers that share one core at one time."""
+    count = 100000
+    with contextlib.ExitStack() as stack:
+        servers, spies = [], []
+        for index, (prefix, options) in enumerate(ways):
+            servers.append(stack.enter_context(redis(*on_core(0, *prefix), socket=f"{index}.sock")))
+            if options:
+                attach = on_core(1, MEMSPY, "attach", "--batch", "-o", f"{index}.memspy", *options, servers[-1].pid)
+                spies.append(stack.enter_context(running(*attach, stderr=sp.PIPE)))
+                spies[-1].stderr.readline()
+        began = [cpu_seconds(server.pid) for server in servers]
+        side_by_side(*(on_core(1, "redis-benchmark", "-s", f"{index}.sock", "-n", count // 2, "-r", 100000, "-t", "set,get") for index in range(len(ways))))
+        used = [cpu_seconds(server.pid) - before for server, before in zip(servers, began)]
+        for spy in spies:
             spy.send_signal(signal.SIGINT)
             spy.communicate()
-    return used / count * 1e6
+    return [seconds / count * 1e6 for seconds in used]
 
 
 def service():
-    ways = {"alone": ((), ()), "memspy attach": ((), ["--probes=jump"]), "memspy attach --sample 512k": ((), ["--sample=512k"]),
-            "jemalloc's profiler": (("env", PROFILING), ())}
-    rounds = [[request_time(*way) for way in ways.values()] for _ in range(55)]
-    table("redis", "CPU for a request, median", "added within a round, median", "quartiles")
-    for index, name in enumerate(ways):
-        low, middle, high = statistics.quantiles(times[index] / times[0] - 1 for times in rounds)
-        row(name, f"{statistics.median(times[index] for times in rounds):.2f} us", *((f"{middle:+.1%}", f"{low:+.1%} to {high:+.1%}") if index else ("", "")))
+    ways = {"alone": ((), ()), "a second one alone": ((), ()), "memspy attach": ((), ["--probes=jump"]),
+            "memspy attach --sample 512k": ((), ["--sample=512k"]), "jemalloc's profiler": (("env", PROFILING), ())}
+    rounds = []
+    for _ in range(25):
+        # The order of starting must favour none.
+        names = random.sample(list(ways), len(ways))
+        rounds.append(dict(zip(names, request_times([ways[name] for name in names]))))
+    table("redis", "CPU for a request", "added")
+    for name in ways:
+        row(name, f"{statistics.median(times[name] for times in rounds):.2f} us",
+            spread(times[name] / times["alone"] - 1 for times in rounds) if name != "alone" else "")
 
 
 def scale():
@@ -134,4 +159,4 @@ def accuracy():
         row(name, f"{totals['calls']:,}", f"{totals['calls'] / calls - 1:+.4%}", f"{totals['bytes']:,}", f"{totals['bytes'] / size - 1:+.4%}")
 
 
-SECTIONS = (exact, one_core, sampled, service, scale, standing, breakpoints, pauses, accuracy)
+SECTIONS = (exact, one_core, sampled, in_target, service, scale, standing, breakpoints, pauses, accuracy)

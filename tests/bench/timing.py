@@ -33,14 +33,17 @@ def running(*argv, **streams):
             process.kill()
 
 
-def cost(command):
-    began = time.monotonic()
-    process = start(*command)
+def finish(process, command, began=0):
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise sp.CalledProcessError(process.returncode, command)
     return Cost(time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+def cost(command):
+    began = time.monotonic()
+    return finish(start(*command), command, began)
 
 
 def cpu_seconds(pid):
@@ -67,6 +70,20 @@ def additions(base, *commands, runs):
             added.append(Cost(spent.wall - wall, spent.cpu - cpu, spent.mib))
         rounds.append([plain[0], *added])
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*rounds)]
+
+
+def on_core(core, *argv):
+    return ["taskset", "-c", core, *argv]
+
+
+def side_by_side(*commands):
+    """Runs them at once, so that the machine's drift hits all alike. Gives the processor time of each, less memspy's own."""
+    times = []
+    for command, process in [(command, start(*command)) for command in commands]:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        own = cpu_seconds(process.pid) if MEMSPY in command else 0
+        times.append(finish(process, command).cpu - own)
+    return times
 
 
 def built(source, *options):
@@ -113,9 +130,9 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def redis(*prefix):
-    with running(*prefix, "redis-server", "--port", 0, "--unixsocket", "redis.sock", "--save", "") as server:
-        wait_until(lambda: run("redis-cli", "-s", "redis.sock", "ping", check=False).stdout == "PONG\n")
+def redis(*prefix, socket="redis.sock"):
+    with running(*prefix, "redis-server", "--port", 0, "--unixsocket", socket, "--save", "") as server:
+        wait_until(lambda: run("redis-cli", "-s", socket, "ping", check=False).stdout == "PONG\n")
         yield server
 
 
