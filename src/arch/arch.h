@@ -201,7 +201,8 @@ struct arch_borrowed_frame {
 	bool has_fp;
 };
 
-/** Arguments count from 1 here; 0 is none. */
+/** Arguments count from 1 here; 0 is none. A sampled function has none on the stack, and four at most are
+ * reported. */
 struct arch_sampling {
 	remote_addr countdowns; /* 64 bytes apart; 0 to report every call */
 	remote_addr filter;     /* an entry is reported only if the byte for its block is not 0 */

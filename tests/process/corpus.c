@@ -1,4 +1,4 @@
-/* Runs each "// build:" line of each program in corpus/ under both kinds of probe, and holds them against each other. */
+/* Runs each "// build:" line of each program in corpus/ under both kinds of probe, and with sampling. */
 #include "support/support.h"
 
 struct variant {
@@ -58,6 +58,7 @@ static void counts_and_stacks_are_exact(void **state)
 	if (*directive(variant->source, "options"))
 		return;
 	const json_t *by_jump = record(variant, "jump", variant->compares ? "SHORT_RUN=1" : "");
+	record(variant, "jump --sample=1 --seed=1", "SHORT_RUN=1");
 	if (!variant->compares)
 		return;
 	file_write("jump", digest(by_jump));

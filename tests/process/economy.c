@@ -45,6 +45,15 @@ TEST(a_reallocated_sample_is_freed)
 	assert_int_equal(total_in(report, "regrow_block", "live_bytes"), 0);
 }
 
+TEST(functions_that_may_throw_are_sampled_by_their_own_sizes)
+{
+	const char *program = build("fixtures/newer.c", PUPPET_BUILD " -l:libmimalloc.so.2");
+	FINISH(MEMSPY_RUN("--sample=64k", "--seed=1", program), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_near(total_in(report, "make_one", "bytes"), 200000L * 1000, 10);
+	assert_near(total_in(report, "make_array", "bytes"), 200000L * 1000, 10);
+}
+
 TEST(operations_stay_exact_and_the_rest_is_not_guessed)
 {
 	json_t *report = sample(1, "churn 7 100000000;churn 100000 10");
@@ -107,6 +116,7 @@ int main(void)
 	const struct CMUnitTest cases[] = {
 		CASE(estimates_are_unbiased_at_every_size),
 		CASE(a_reallocated_sample_is_freed),
+		CASE(functions_that_may_throw_are_sampled_by_their_own_sizes),
 		CASE(operations_stay_exact_and_the_rest_is_not_guessed),
 		CASE(every_output_says_that_it_is_estimated),
 		CASE(thousands_of_waiting_threads_do_not_starve_memspy),

@@ -21,10 +21,10 @@ struct stub_data {
 		unused;
 };
 
-/** Each offset is of the end of the instruction that it names, or 0 if the template has none. */
+/** Each offset but @entry is of the end of the instruction that it names, or 0 if the template has none. */
 struct stub_template {
 	const uint8_t *start;
-	uint32_t end, block, open, return_point, size, caller_sp, close;
+	uint32_t entry, end, block, open, return_point, size, caller_sp, close;
 };
 
 /** By entry report, wrapping, and whether it samples. */
@@ -76,10 +76,9 @@ static void imitate_frame(uint8_t *code, const struct stub_template *template,
 			memcpy(fp_changes[i], nop, sizeof nop);
 }
 
-/** Two registers have been pushed below the frame where this is used. */
 static int64_t saved_arg_offset(uint8_t argument)
 {
-	return (int64_t)(offsetof(struct arch_call_frame, args) + (argument + 1U) * sizeof(uint64_t));
+	return (int64_t)(offsetof(struct arch_call_frame, args) + (argument - 1U) * sizeof(uint64_t));
 }
 
 static void aim_sampling(uint8_t *code, const struct stub_template *template,
@@ -126,7 +125,7 @@ struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray
 			   (int64_t)offsetof(struct arch_return_state, call) + frame_bytes);
 		fill_blank(code + template->close, frame_bytes - 8);
 	}
-	return (struct arch_stub_layout){ sizeof data, template->return_point };
+	return (struct arch_stub_layout){ template->entry, template->return_point };
 }
 
 const uint8_t arch_stub_epilogue[5] = { 0x48, 0x83, 0xc4, ARCH_FRAME_BYTES, 0xc3 };

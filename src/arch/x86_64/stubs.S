@@ -19,6 +19,7 @@
 
 #define COOKIE 8
 #define ARGS 16
+#define SIZE (ARGS + 48)
 #define SCRATCH_BYTES 72
 #define KEPT_BYTES 48
 
@@ -55,18 +56,7 @@
 	.endr
 .endm
 
-.macro report_entry name, report, sampled
-	.if \sampled
-	push %rax
-	mov %rdi, %rax
-.L\name\()_block:
-	shr $ARCH_FILTER_SHIFT, %rax
-	and $((1 << ARCH_FILTER_BITS) - 1), %eax
-	add .L\name + FILTER(%rip), %rax
-	cmpb $0, (%rax)
-	pop %rax
-	je 2f
-	.endif
+.macro report_entry name, report
 	push_scratch
 	mov .L\name + TAG(%rip), %rdi
 	mov %rsp, %rsi
@@ -78,45 +68,82 @@
 	call *.L\name + ENTER(%rip)
 	.endif
 	pop_scratch
-2:
 .endm
 
-.macro save_args
+.macro enter_every_call name, report
+.L\name\()_entry:
+	/* A probed function that ends in a jump to this one has reported the call already. */
+	push %rax
+	mov 8(%rsp), %rax
+	sub .L\name + STUBS_START(%rip), %rax
+	cmp .L\name + STUBS_BYTES(%rip), %rax
+	pop %rax
+	jb 9f
+	.if \report
+	report_entry \name, \report
+	.endif
+.endm
+
+/* A call that comes by such a jump finds its sample forgotten already, and its return is found to be nested. */
+.macro enter_sampled name, report
+	.if \report
+4:	report_entry \name, \report
+	jmp 2f
+	.balign 16, 0xcc
+	.endif
+.L\name\()_entry:
+	.if \report
+	push %rax
+	mov %rdi, %rax
+.L\name\()_block:
+	shr $ARCH_FILTER_SHIFT, %rax
+	and $((1 << ARCH_FILTER_BITS) - 1), %eax
+	add .L\name + FILTER(%rip), %rax
+	cmpb $0, (%rax)
+	pop %rax
+	jne 4b
+2:
+	.endif
+.endm
+
+.macro save_args sampled
 	movq $ARCH_FRAME_COOKIE, COOKIE(%rsp)
 	mov %rdi, ARGS(%rsp)
 	mov %rsi, ARGS + 8(%rsp)
 	mov %rdx, ARGS + 16(%rsp)
 	mov %rcx, ARGS + 24(%rsp)
+	.if !\sampled
 	mov %r8, ARGS + 32(%rsp)
 	mov %r9, ARGS + 40(%rsp)
-.endm
-
-/* Skips the report until the countdown has run out. arch_sampled_bytes() and arch_countdown_index() say the same. */
-.macro count_down name
-	push %rax
-	push %rcx
-	mov BLANK(%rsp), %rcx
-.L\name\()_size:
-	imul BLANK(%rsp), %rcx
-	shl $16, %rcx
-	shr $16, %rcx
-	inc %rcx
-	lea 16(%rsp), %rax
-	shr $16, %rax
-	imul .L\name + MULTIPLIER(%rip), %rax
-	shr $(64 - ARCH_COUNTDOWN_BITS), %rax
-	shl $6, %rax
-	add .L\name + COUNTDOWNS(%rip), %rax
-	sub %rcx, (%rax)
-	pop %rcx
-	pop %rax
-	jg 3f
-.endm
-
-.macro report_return name, sampled, tag
-	.if \sampled
-	count_down \name
 	.endif
+.endm
+
+.macro load_size name
+	mov BLANK(%rsp), %rdi
+.L\name\()_size:
+	imul BLANK(%rsp), %rdi
+.endm
+
+/*
+ * Takes the size in %rdi. arch_sampled_bytes() and arch_countdown_index() say the same. A caller can rely
+ * only on registers that the function has left alone, so two of them are put back as they were at the entry.
+ */
+.macro count_down name
+	shl $16, %rdi
+	shr $16, %rdi
+	inc %rdi
+	mov %rsp, %rsi
+	shr $16, %rsi
+	imul .L\name + MULTIPLIER(%rip), %rsi
+	shr $(64 - ARCH_COUNTDOWN_BITS), %rsi
+	shl $6, %esi
+	add .L\name + COUNTDOWNS(%rip), %rsi
+	sub %rdi, (%rsi)
+	mov ARGS(%rsp), %rdi
+	mov ARGS + 8(%rsp), %rsi
+.endm
+
+.macro call_leave name, tag
 	push_scratch
 	push_kept
 	lea BLANK(%rsp), %rdx
@@ -126,27 +153,45 @@
 	call *.L\name + LEAVE(%rip)
 	add $KEPT_BYTES, %rsp
 	pop_scratch
+.endm
+
+.macro report_return name, sampled, tag
+	.if \sampled
+	count_down \name
+	jle 5f
+	.else
+	call_leave \name, \tag
+	.endif
 3:	movq $0, COOKIE(%rsp)
 	add $BLANK, %rsp
 .L\name\()_close:
 	ret
+	.if \sampled
+5:	call_leave \name, \tag
+	jmp 3b
+	.endif
 .endm
 
 .macro wrap_plain name, sampled
 	sub $ARCH_FRAME_BYTES, %rsp
-	save_args
+	save_args \sampled
+	.if !\sampled
 	mov ARCH_FRAME_BYTES + 8(%rsp), %rdi
 	mov %rdi, (%rsp)
 	mov %rdi, ARGS + 48(%rsp)
 	mov ARGS(%rsp), %rdi
+	.endif
 	call 9f
 .L\name\()_return:
+	.if \sampled
+	load_size \name
+	.endif
 	report_return \name, \sampled, (.L\name+TAG)(%rip)
 .endm
 
 /*
  * The function returns to a jump hidden in code whose CFI describes this frame. Several stubs can share that
- * jump, so the tag goes where a stack argument would.
+ * jump, so the tag goes where a stack argument would, and the size to count down where its copy would.
  */
 .macro wrap_unwindable name, sampled
 	sub $BLANK, %rsp
@@ -155,13 +200,21 @@
 	mov %\reg, BLANK(%rsp)
 	.endr
 	lea BLANK(%rsp), %rbp
-	save_args
+	save_args \sampled
 	pushq .L\name + TAG(%rip)
 	popq (%rsp)
+	.if \sampled
+	load_size \name
+	mov %rdi, SIZE(%rsp)
+	mov ARGS(%rsp), %rdi
+	.endif
 	/* Calling keeps the processor's return predictions in step for the frames above. */
 	call 1f
 .L\name\()_return:
 	mov BLANK(%rsp), %rbp
+	.if \sampled
+	mov SIZE(%rsp), %rdi
+	.endif
 	report_return \name, \sampled, (KEPT_BYTES+SCRATCH_BYTES)(%rsp)
 1:	pushq .L\name + HIDING_PLACE(%rip)
 	popq (%rsp)
@@ -173,15 +226,10 @@
 	.balign 16
 .L\name:
 	.skip DATA_BYTES
-	/* A probed function that ends in a jump to this one has reported the call already. */
-	push %rax
-	mov 8(%rsp), %rax
-	sub .L\name + STUBS_START(%rip), %rax
-	cmp .L\name + STUBS_BYTES(%rip), %rax
-	pop %rax
-	jb 9f
-	.if \report
-	report_entry \name, \report, \sampled
+	.if \sampled
+	enter_sampled \name, \report
+	.else
+	enter_every_call \name, \report
 	.endif
 	.if \wrapping == WRAP_PLAIN
 	wrap_plain \name, \sampled
@@ -192,10 +240,9 @@
 .L\name\()_end:
 	.section .data.rel.ro, "aw"
 	.quad .L\name
-	.irp part, end, block, open, return, size, caller_sp, close
+	.irp part, entry, end, block, open, return, size, caller_sp, close
 	part_offset \name, \part
 	.endr
-	.long 0
 .endm
 
 .macro part_offset name, part
