@@ -70,29 +70,7 @@
 	pop_scratch
 .endm
 
-.macro enter_every_call name, report
-.L\name\()_entry:
-	/* A probed function that ends in a jump to this one has reported the call already. */
-	push %rax
-	mov 8(%rsp), %rax
-	sub .L\name + STUBS_START(%rip), %rax
-	cmp .L\name + STUBS_BYTES(%rip), %rax
-	pop %rax
-	jb 9f
-	.if \report
-	report_entry \name, \report
-	.endif
-.endm
-
-/* A call that comes by such a jump finds its sample forgotten already, and its return is found to be nested. */
-.macro enter_sampled name, report
-	.if \report
-4:	report_entry \name, \report
-	jmp 2f
-	.balign 16, 0xcc
-	.endif
-.L\name\()_entry:
-	.if \report
+.macro test_filter name
 	push %rax
 	mov %rdi, %rax
 .L\name\()_block:
@@ -101,9 +79,44 @@
 	add .L\name + FILTER(%rip), %rax
 	cmpb $0, (%rax)
 	pop %rax
-	jne 4b
-2:
+.endm
+
+/*
+ * The rare paths lie before the entry, so that the usual one takes no branch.
+ *
+ * A probed function that ends in a jump to this one has reported the call already; its frame is then just above
+ * the return address. A sampled free need not look, since the first report has taken the block out of the filter.
+ */
+.macro enter_stub name, report, wrapping, sampled
+	.set .Lchecks, \wrapping || !\sampled
+	.set .Lfilters, \report && \sampled
+	.if .Lfilters
+4:	report_entry \name, \report
+	jmp 2f
 	.endif
+	.if .Lchecks
+6:	push %rax
+	mov 8(%rsp), %rax
+	sub .L\name + STUBS_START(%rip), %rax
+	cmp .L\name + STUBS_BYTES(%rip), %rax
+	pop %rax
+	jb 9f
+	jmp 7f
+	.endif
+	.balign 16, 0xcc
+.L\name\()_entry:
+	.if .Lchecks
+	cmpl $ARCH_FRAME_COOKIE, 8 + COOKIE(%rsp)
+	je 6b
+	.endif
+7:
+	.if .Lfilters
+	test_filter \name
+	jne 4b
+	.elseif \report
+	report_entry \name, \report
+	.endif
+2:
 .endm
 
 .macro save_args sampled
@@ -226,11 +239,7 @@
 	.balign 16
 .L\name:
 	.skip DATA_BYTES
-	.if \sampled
-	enter_sampled \name, \report
-	.else
-	enter_every_call \name, \report
-	.endif
+	enter_stub \name, \report, \wrapping, \sampled
 	.if \wrapping == WRAP_PLAIN
 	wrap_plain \name, \sampled
 	.elseif \wrapping == WRAP_UNWINDABLE
