@@ -73,17 +73,11 @@ static int set_up(void **state [[maybe_unused]])
 
 int main(void)
 {
-	static const char *const repeatable[] = { "libc_api.c",
-						  "cxx_new.cpp",
-						  "cxx_throw.cpp",
-						  "deep.c",
-						  "frames.c",
-						  "jemalloc_api.c",
-						  "overrides.c",
-						  "coroutines.c",
-						  "signal_handlers.c",
-						  "short_entries.c",
-						  NULL };
+	static const char *const repeatable[] = {
+		"libc_api.c",   "cxx_new.cpp",       "cxx_throw.cpp",   "deep.c",
+		"frames.c",     "initializer.c",     "jemalloc_api.c",  "overrides.c",
+		"coroutines.c", "signal_handlers.c", "short_entries.c", NULL
+	};
 	GArray *cases = g_array_new(FALSE, FALSE, sizeof(struct CMUnitTest));
 	g_autofree char *folder = g_build_filename(getenv("TEST_SOURCES"), "corpus", NULL);
 	g_autoptr(GDir) dir = g_dir_open(folder, 0, NULL);

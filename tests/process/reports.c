@@ -31,6 +31,21 @@ TEST(each_key_ranks_by_its_figure)
 	}
 }
 
+TEST(json_has_each_of_many_sites_once)
+{
+	enum { SITES = 20000 };
+	FINISH(MEMSPY_RUN(build("fixtures/brancher.c", PUPPET_BUILD), text_of("%d", SITES), "keep"), 0);
+	json_t *report = REPORT("--heap=malloc", RECORDING), *site = NULL;
+	g_autoptr(GHashTable) stacks = g_hash_table_new_full(g_str_hash, g_str_equal, free, NULL);
+	size_t i = 0;
+	json_array_foreach (value_at(report, "sites"), i, site) {
+		assert_int_equal(number_at(site, "live_bytes"), i ? 16 : 1234);
+		assert_true(g_hash_table_add(stacks, json_dumps(value_at(site, "stack"), 0)));
+	}
+	assert_int_equal(i, SITES + 1);
+	assert_int_equal(number_at(report, "sites.0.largest_blocks.0.bytes"), 1234);
+}
+
 TEST(the_filter_looks_at_functions_files_and_modules)
 {
 	record_three_sites();
@@ -144,6 +159,7 @@ int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(each_key_ranks_by_its_figure),
+		CASE(json_has_each_of_many_sites_once),
 		CASE(the_filter_looks_at_functions_files_and_modules),
 		CASE(the_text_has_the_figures_and_the_stack),
 		CASE(output_goes_whole_or_not_at_all),
