@@ -213,6 +213,7 @@ struct arch_sampling {
 struct arch_stub {
 	enum arch_entry_report report;
 	enum arch_wrapping wrapping;
+	bool has_stack_arg;
 	uint64_t tag;              /* handed to the two functions below */
 	remote_addr enter;         /* void (tag, the args of a struct arch_entry_state) */
 	remote_addr leave;         /* void (tag, struct arch_return_state *, remote_addr caller_sp) */

@@ -4,7 +4,17 @@
 
 #include <sys/syscall.h>
 
-enum { STOP_TRIES = 20, RETRY_NAP_US = 500 };
+enum { STOP_TRIES = 20, RETRY_NAP_US = 500, BREAK_GAP_US = 500 };
+
+struct scan {
+	struct session *session;
+	enum scan_moment moment;
+	unsigned number;
+	struct census *census;
+	struct leak_scan *reading;
+	GError *failure;
+	int64_t pause_us, next_break_us;
+};
 
 static void thread_roots_clear(void *thread)
 {
@@ -70,6 +80,14 @@ static GArray *await_places(struct target *target, GError **error)
 	return NULL;
 }
 
+/** What the main loop would do for the threads that wait. False once that loop has more to see to. */
+static bool serve(struct session *session)
+{
+	targets_poll();
+	return target_state(session->target) == TARGET_ALIVE && !session->trouble &&
+	       probes_serve(session->probes, &session->trouble);
+}
+
 /** A block that realloc() is moving is in neither place, so another moment is better, unless an @exec would go
  * ahead meanwhile. */
 static GArray *stop_threads(struct session *session, const struct waiting_call *exec, GError **error)
@@ -88,33 +106,35 @@ static GArray *stop_threads(struct session *session, const struct waiting_call *
 		}
 		target_resume(session->target);
 		g_usleep(RETRY_NAP_US);
-		targets_poll();
-		if (!probes_serve(session->probes, error))
+		if (!serve(session)) {
+			g_set_error_literal(error, MEMSPY_ERROR, ERROR_FAILED,
+					    session->trouble ? session->trouble->message
+							     : "the process has ended or called exec");
 			return NULL;
+		}
 	}
 }
 
-struct judging {
-	struct session *session;
-	int64_t next_break_us;
-};
-
-/** The process runs again, and would wait for its rings until the verdict. It gets up to half of the time. */
-static void keep_up(void *data)
+/** The process runs again, and would wait for its rings, signals and forks until the verdict. It gets up to
+ * half of the time. */
+static bool keep_up(void *data)
 {
-	struct judging *judging = data;
+	struct scan *scan = data;
+	struct session *session = scan->session;
 	int64_t began_us = g_get_monotonic_time();
-	if (began_us < judging->next_break_us)
-		return;
-	probes_answer_stacks(judging->session->probes);
-	session_drain(judging->session, false);
-	int64_t ended_us = g_get_monotonic_time();
-	judging->next_break_us = ended_us + (ended_us - began_us);
+	if (began_us >= scan->next_break_us) {
+		serve(session);
+		session_drain(session, false);
+		int64_t ended_us = g_get_monotonic_time();
+		scan->next_break_us = ended_us + MAX(ended_us - began_us, BREAK_GAP_US);
+	}
+	// An exit or an exec has a scan of its own.
+	return session->scans == scan->number;
 }
 
 static bool is_suppressed(void *data, uint32_t node)
 {
-	const struct session *session = ((const struct judging *)data)->session;
+	const struct session *session = ((const struct scan *)data)->session;
 	const struct workshop *workshop = session->workshop;
 	const struct stack_tree *stacks = heap_stacks(session->heap);
 	for (; node != STACK_ROOT; node = stack_tree_node(stacks, node)->parent)
@@ -195,56 +215,65 @@ static void add_past(json_t *verdict, const json_t *past)
 		json_object_set_new(verdict, "may_miss_some", json_true());
 }
 
-static json_t *scan_now(struct session *session, enum scan_moment moment, const struct waiting_call *exec)
+struct scan *scan_read(struct session *session, enum scan_moment moment, const struct waiting_call *exec)
 {
-	g_autoptr(GError) failure = NULL;
+	struct scan *scan = g_new(struct scan, 1);
+	*scan = (struct scan){ .session = session, .moment = moment };
 	g_autoptr(GArray) threads = NULL;
 	inspection_cancel(session);
 	g_clear_pointer(&session->leaks, json_decref);
 	int64_t started_us = g_get_monotonic_time();
-	if (check_model(session, &failure))
+	if (check_model(session, &scan->failure))
 		threads = moment == SCAN_ENDING ? g_array_ref(session->ended_threads)
-						: stop_threads(session, exec, &failure);
-	struct census *census = NULL;
-	struct leak_scan *scan = NULL;
+						: stop_threads(session, exec, &scan->failure);
 	if (threads) {
-		scan = leak_scan_new(census = inspection_new_census(session), moment);
-		leak_scan_read(scan, session->heap, session->target, threads, &failure);
+		scan->reading = leak_scan_new(scan->census = inspection_new_census(session), moment);
+		leak_scan_read(scan->reading, session->heap, session->target, threads, &scan->failure);
 	}
-	int64_t pause_us = g_get_monotonic_time() - started_us;
+	scan->number = ++session->scans;
+	scan->pause_us = g_get_monotonic_time() - started_us;
 	if (moment == SCAN_RUNNING)
 		target_resume(session->target);
+	return scan;
+}
+
+json_t *scan_judge(struct scan *scan)
+{
+	struct session *session = scan->session;
+	bool is_waited_for = scan->moment == SCAN_RUNNING && target_state(session->target) == TARGET_ALIVE;
 	const struct leak_client client = { session->workshop->options->suppressions->len ? is_suppressed
 											  : NULL,
-					    moment == SCAN_RUNNING ? keep_up : NULL,
-					    &(struct judging){ session, 0 } };
+					    is_waited_for ? keep_up : NULL, scan };
 	struct leak_verdict verdict = {};
-	if (scan && !failure)
-		verdict = leak_scan_judge(scan, session->heap, &client);
-	if (scan)
-		leak_scan_free(scan);
-	json_t *facts = verdict.paths
-				? verdict_facts(session, &verdict, census, pause_us)
-				: json_pack("{so}", "failure", json_text(failure ? failure->message : NULL));
+	json_t *facts = NULL;
+	bool is_overtaken = scan->moment == SCAN_RUNNING && session->leaks;
+	if (!is_overtaken && scan->failure)
+		facts = json_pack("{so}", "failure", json_text(scan->failure->message));
+	else if (!is_overtaken)
+		verdict = leak_scan_judge(scan->reading, session->heap, &client);
+	g_clear_pointer(&scan->reading, leak_scan_free);
 	if (verdict.paths) {
+		facts = verdict_facts(session, &verdict, scan->census, scan->pause_us);
 		add_past(facts, session->past_leaks);
 		g_array_unref(verdict.paths);
 	}
 	// A running process must not wait for this.
-	if (census && moment == SCAN_ENDING)
-		inspection_finish(session, census);
+	if (scan->census && scan->moment == SCAN_ENDING)
+		inspection_finish(session, scan->census);
 	else
-		census_free(census);
+		census_free(scan->census);
 	session->screen.next_ms = 0;
+	g_clear_error(&scan->failure);
+	g_free(scan);
 	return facts;
 }
 
-void scan_for_leaks(struct session *session, bool ending)
+void scan_conclude(struct scan *scan)
 {
-	session->leaks = scan_now(session, ending ? SCAN_ENDING : SCAN_RUNNING, NULL);
-}
-
-json_t *scan_at_exec(struct session *session, const struct waiting_call *call)
-{
-	return scan_now(session, SCAN_BEFORE_EXEC, call);
+	struct session *session = scan->session;
+	json_t *facts = scan_judge(scan);
+	if (facts) {
+		json_decref(session->leaks);
+		session->leaks = facts;
+	}
 }

@@ -43,7 +43,8 @@ void scan_before_exec(void *data, const struct waiting_call *call)
 		g_hash_table_add(session->exec_paths, read_path(session->target, call->args[i]));
 	if (is_part_of_exec(session, call))
 		return;
-	json_auto_t *verdict = heap_own_blocks(session->heap) ? scan_at_exec(session, call) : NULL;
+	json_auto_t *verdict =
+		heap_own_blocks(session->heap) ? scan_judge(scan_read(session, SCAN_BEFORE_EXEC, call)) : NULL;
 	// Another thread's exec may be what has made this scan fail.
 	if (verdict && !facts_get(verdict, "lost_bytes"))
 		return;

@@ -79,7 +79,7 @@ static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, 
 	lookout_settle(session->lookout, 0, true);
 	outlets_take_sample(session);
 	if (session->workshop->options->leaks)
-		scan_for_leaks(session, true);
+		scan_conclude(scan_read(session, SCAN_ENDING, NULL));
 	if (!facts_get(session->leaks, "lost_bytes") || !session->workshop->options->leaks)
 		inspect_now(session);
 }
@@ -224,6 +224,7 @@ void session_free(struct session *session)
 	for (size_t i = 0; i < G_N_ELEMENTS(facts); i++)
 		json_decref(facts[i]);
 	g_clear_error(&session->failure);
+	g_clear_error(&session->trouble);
 	g_free(session->stop_reason);
 	g_free(session->path);
 	g_free(session);
@@ -477,7 +478,10 @@ size_t session_step(struct session *session)
 		lookout_settle(session->lookout, now_ms, false);
 	if (session->scan_wanted) {
 		session->scan_wanted = false;
-		scan_for_leaks(session, false);
+		scan_conclude(scan_read(session, SCAN_RUNNING, NULL));
+		if (session->trouble)
+			handle_failure(session, g_steal_pointer(&session->trouble));
+		return EVENT_BATCH;
 	}
 	bool is_assessing = inspection_step(session);
 	outlets_step(session, now_ms);
@@ -487,13 +491,14 @@ size_t session_step(struct session *session)
 static void detach(struct session *session, GError **error)
 {
 	bool whole = true;
+	struct scan *scan = NULL;
 	g_autoptr(GError) failure = NULL;
 	if (target_state(session->target) == TARGET_ALIVE && !session->saw_its_end) {
 		session_drain(session, false);
 		outlets_take_sample(session);
 		session->saw_its_end = true;
 		if (session->probes && session->workshop->options->leaks && !session->failure)
-			scan_for_leaks(session, false);
+			scan = scan_read(session, SCAN_RUNNING, NULL);
 		session->stop_tid = session->probes ? probes_caught(session->probes) : 0;
 		if (session->probes && !probes_remove(session->probes, &whole, &failure) &&
 		    !error_is(failure, ERROR_TARGET_CHANGED))
@@ -503,6 +508,8 @@ static void detach(struct session *session, GError **error)
 	session->left_mappings = !whole;
 	session->threads_at_detach = target_thread_count(session->target);
 	target_detach(session->target);
+	if (scan)
+		scan_conclude(scan);
 }
 
 void session_end(struct session *session, GError *failure)

@@ -79,6 +79,7 @@ struct session {
 	bool was_probed;
 	bool was_unborn; /* its last program was left before it could have had an allocator */
 	bool snapshot_wanted, scan_wanted, screen_is_ready;
+	GError *trouble; /* from serving the threads during a scan */
 	pid_t forked_from;
 	bool is_first;
 	bool is_ours;               /* memspy has started it */
@@ -87,6 +88,7 @@ struct session {
 	/* Facts that outlast a program. */
 	json_t *program, *probed;
 	json_t *leaks; /* of the last scan */
+	unsigned scans;
 	struct exec_scan {
 		json_t *leaks;            /* NULL if there is no verdict */
 		struct waiting_call call; /* which may yet fail */
@@ -160,10 +162,14 @@ void inspection_cancel(struct session *session);
 /* scan.c */
 /** Notes what a thread holds that has not finished by itself. */
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs);
-/** Looks for leaks, in a process that is @ending or else running. It is an inspection too. */
-void scan_for_leaks(struct session *session, bool ending);
-/** Returns the verdict, and leaves the process stopped. */
-json_t *scan_at_exec(struct session *session, const struct waiting_call *call);
+/** The part of a scan for leaks that needs the process stopped; before an @exec it is left so. At the end it is
+ * an inspection too. */
+struct scan *scan_read(struct session *session, enum scan_moment moment, const struct waiting_call *exec);
+/** Frees @scan, and returns its verdict or failure; NULL if a later scan has overtaken it, as none does one
+ * before an exec. */
+json_t *scan_judge(struct scan *scan);
+/** The same, but the result becomes the session's. */
+void scan_conclude(struct scan *scan);
 GArray *scan_new_thread_list(void);
 
 /* scan_exec.c */

@@ -4,20 +4,21 @@
 
 #include <string.h>
 
-enum {
-	REGION_BITS = 30,
-	CELL_BITS = 16,
-	REGIONS = 1 << (47 - REGION_BITS),
-	CELLS = 1 << (REGION_BITS - CELL_BITS)
-};
+enum { REGION_BITS = 30, REGIONS = 1 << (47 - REGION_BITS), LEAST_CELL_BITS = 10 };
 enum { WINDOW_BYTES = 256 << 10, STRIDE_NODES = 32, LEAST_SHARE_BYTES = 16 << 20, WORD = sizeof(uint64_t) };
 enum { NEIGHBOURLY_TRIES = 2, SEARCH_BATCH = 128, MAX_EDGES = UINT32_MAX / sizeof(uint32_t) - SEARCH_BATCH };
+
+/** A GiB of addresses, in about as many cells as it has nodes. */
+struct graph_region {
+	uint32_t cell_bits;
+	uint32_t cells[]; /* for each, and for the region's end: the first node that ends after its start */
+};
 
 void graph_init(struct graph *graph)
 {
 	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
 				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
-				 .index = g_new0(uint32_t *, REGIONS) };
+				 .index = g_new0(struct graph_region *, REGIONS) };
 }
 
 struct graph_node *graph_extend(struct graph *graph, size_t count)
@@ -59,10 +60,16 @@ static void index_nodes(struct graph *graph)
 	uint64_t region = 0;
 	for (uint32_t next = 0; next < graph_size(graph); region++) {
 		region = MAX(region, graph_node(graph, next)->start >> REGION_BITS);
-		uint32_t *cells = graph->index[region] = g_new(uint32_t, CELLS + 1);
-		for (uint64_t cell = 0; cell <= CELLS; cell++)
-			cells[cell] = next =
-				graph_skip(graph, next, (region << REGION_BITS) + (cell << CELL_BITS));
+		uint32_t nodes = graph_skip(graph, next, (region + 1) << REGION_BITS) - next;
+		uint32_t bits = REGION_BITS - MIN(g_bit_storage(nodes), REGION_BITS - LEAST_CELL_BITS);
+		size_t count = (1U << (REGION_BITS - bits)) + 1;
+		struct graph_region *made = graph->index[region] =
+			g_malloc(sizeof *made + count * sizeof *made->cells);
+		bulk_prefer_huge_block(made);
+		made->cell_bits = bits;
+		for (uint64_t cell = 0; cell < count; cell++)
+			made->cells[cell] = next =
+				graph_skip(graph, next, (region << REGION_BITS) + (cell << bits));
 	}
 }
 
@@ -99,21 +106,26 @@ struct search {
 	uint32_t low, high, guess;
 };
 
+/** NULL if no node is near @address. */
+static const uint32_t *cell_of(const struct graph *graph, remote_addr address)
+{
+	const struct graph_region *region =
+		range_contains(graph->span, address) ? graph->index[address >> REGION_BITS] : NULL;
+	return region ? &region->cells[address % (1 << REGION_BITS) >> region->cell_bits] : NULL;
+}
+
 /** Like search_step(), it returns whether there is more to do. */
 static bool search_begin(const struct graph *graph, struct search *search)
 {
-	remote_addr address = search->address;
-	const uint32_t *cells =
-		range_contains(graph->span, address) ? graph->index[address >> REGION_BITS] : NULL;
+	const uint32_t *cell = cell_of(graph, search->address);
 	search->guess = NO_NODE;
-	if (!cells)
+	if (!cell)
 		return false;
-	cells += (address >> CELL_BITS) % CELLS;
-	search->low = cells[0];
-	search->high = cells[1];
+	search->low = cell[0];
+	search->high = cell[1];
 	// Blocks are often of one size, so the first guess is by proportion.
-	search->guess =
-		cells[0] + (uint32_t)((cells[1] - cells[0]) * (address % (1 << CELL_BITS)) >> CELL_BITS);
+	uint32_t bits = graph->index[search->address >> REGION_BITS]->cell_bits;
+	search->guess = cell[0] + (uint32_t)((cell[1] - cell[0]) * (search->address % (1U << bits)) >> bits);
 	return true;
 }
 
@@ -248,6 +260,7 @@ static void number_nodes(struct linker *linker, uint32_t end, uint32_t first_edg
 static void note_pointer(void *data, remote_addr, remote_addr pointer)
 {
 	struct linker *linker = data;
+	__builtin_prefetch(cell_of(linker->scanner.graph, pointer));
 	linker->sources[linker->count] = linker->current;
 	linker->searches[linker->count].address = pointer;
 	if (++linker->count == SEARCH_BATCH)

@@ -16,8 +16,8 @@ struct graph_node {
 
 struct graph {
 	GArray *nodes;
-	GArray *edges;    /* uint32_t */
-	uint32_t **index; /* for each GiB and each 64 KiB of that, the first node that ends after its start */
+	GArray *edges; /* uint32_t */
+	struct graph_region **index;
 	struct remote_range span;
 	uint64_t scanned_bytes;
 };

@@ -22,6 +22,7 @@ struct leak_scan {
 	enum scan_moment moment;
 	const struct leak_client *client;
 	uint64_t steps;
+	bool is_void;
 };
 
 static constexpr uint32_t ROOT_BIT = 1U << 31;

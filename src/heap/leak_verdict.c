@@ -9,8 +9,8 @@ enum { NODES_AHEAD = 16, EDGES_AHEAD = 8 };
 
 static void count_step(struct leak_scan *scan)
 {
-	if (++scan->steps % STEPS_BETWEEN_BREAKS == 0 && scan->client->keep_up)
-		scan->client->keep_up(scan->client->data);
+	if (++scan->steps % STEPS_BETWEEN_BREAKS == 0 && scan->client->keep_up && !scan->is_void)
+		scan->is_void = !scan->client->keep_up(scan->client->data);
 }
 
 /** Gives @fate to all that the first @count nodes in @queue lead to and that is lost so far, but for @spared.
@@ -19,7 +19,7 @@ static size_t spread(struct leak_scan *scan, uint32_t *queue, size_t count, enum
 {
 	const uint32_t *edges = (const uint32_t *)scan->graph.edges->data;
 	const struct graph_node *nodes = graph_node(&scan->graph, 0);
-	for (size_t at = 0; at < count; at++) {
+	for (size_t at = 0; at < count && !scan->is_void; at++) {
 		count_step(scan);
 		__builtin_prefetch(&nodes[queue[MIN(at + NODES_AHEAD, count - 1)]].first_edge);
 		if (at + EDGES_AHEAD < count)
@@ -145,6 +145,9 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, c
 			spread(scan, queue, 1, FATE_INDIRECT, id);
 		}
 	}
-	count_fates(scan, heap, &verdict);
+	if (scan->is_void)
+		g_clear_pointer(&verdict.paths, g_array_unref);
+	else
+		count_fates(scan, heap, &verdict);
 	return verdict;
 }

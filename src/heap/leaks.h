@@ -46,12 +46,13 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 struct leak_client {
 	/** What the unreachable blocks of such a stack point to is not lost either. */
 	bool (*is_suppressed)(void *data, uint32_t node);
-	/** Is called often, and may apply events to the heap. */
-	void (*keep_up)(void *data);
+	/** Is called often, and may apply events to the heap. Returns whether the verdict is still wanted. */
+	bool (*keep_up)(void *data);
 	void *data;
 };
 
-/** Gives each site its lost blocks. The process may be running again, but no site may have been reclaimed. */
+/** Gives each site its lost blocks. The process may be running again, but no site may have been reclaimed.
+ * A verdict that is not wanted has no paths, and changes no site. */
 struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap,
 				    const struct leak_client *client);
 void leak_scan_free(struct leak_scan *scan);

@@ -105,8 +105,6 @@ struct space *probes_space(const struct probes *probes);
 
 /** Answers the threads that wait for memspy. Call it often: it is also the heartbeat. */
 bool probes_serve(struct probes *probes, GError **error);
-/** The part of that which needs no stop of the process and calls no client. */
-void probes_answer_stacks(struct probes *probes);
 /**
  * Gives up to EVENT_BATCH events, each after all that caused it. With @final, none is held back for a thread
  * that may be about to report an earlier one.

@@ -222,8 +222,10 @@ static bool add_slots(struct probes *probes, GError **error)
 	return false;
 }
 
-static bool answer_all(struct probes *probes, bool only_stacks, GError **error)
+bool questions_answer(struct probes *probes, GError **error)
 {
+	if (!probes->channel)
+		return true;
 	struct recorder_shared *shared = channel_shared(probes->channel);
 	channel_beat(probes->channel);
 	uint32_t count = channel_slot_count(probes->channel);
@@ -231,25 +233,10 @@ static bool answer_all(struct probes *probes, bool only_stacks, GError **error)
 		_Atomic uint64_t *word = &shared->asking[first / 64];
 		for (uint64_t bits = *word ? atomic_exchange(word, 0) : 0; bits; bits &= bits - 1) {
 			uint32_t index = first + (uint32_t)__builtin_ctzll(bits);
-			if (index >= count || probes->caught)
-				continue;
-			struct recorder_slot *slot = channel_slot(probes->channel, index).slot;
-			if (only_stacks && slot->ask.question != QUESTION_STACK)
-				*word |= 1ULL << index % 64;
-			else if (!answer(probes, slot, error))
+			if (index < count && !probes->caught &&
+			    !answer(probes, channel_slot(probes->channel, index).slot, error))
 				return false;
 		}
 	}
-	return only_stacks || !shared->wants_slots || probes->caught || add_slots(probes, error);
-}
-
-bool questions_answer(struct probes *probes, GError **error)
-{
-	return !probes->channel || answer_all(probes, false, error);
-}
-
-void probes_answer_stacks(struct probes *probes)
-{
-	if (probes->channel)
-		answer_all(probes, true, NULL);
+	return !shared->wants_slots || probes->caught || add_slots(probes, error);
 }

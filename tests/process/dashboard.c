@@ -145,6 +145,19 @@ TEST(a_click_opens_a_tab_and_a_key_scans_for_leaks)
 	await_screen("sites by");
 }
 
+TEST(a_busy_process_is_served_while_a_scan_is_judged)
+{
+	struct process *weaver =
+		puppet_ready(START(build("fixtures/weaver.c", PUPPET_BUILD), "300000", "wait"));
+	open_terminal(text_of("\"$MEMSPY\" attach -o " RECORDING " %d", weaver->pid));
+	await_screen("live blocks");
+	process_send(weaver, "");
+	process_expect(weaver, "done");
+	press("L", "in 300,000 blocks are leaked");
+	press("q", "0 events lost");
+	FINISH(weaver, 0);
+}
+
 TEST(the_program_has_a_terminal_of_its_own)
 {
 	file_write(
@@ -317,6 +330,7 @@ int main(void)
 		CASES_FOR_BOTH_ALLOCATORS(what_is_typed_in_output_shows_in_the_other_views),
 		CASE(redirected_streams_are_left_alone),
 		CASE(a_click_opens_a_tab_and_a_key_scans_for_leaks),
+		CASE(a_busy_process_is_served_while_a_scan_is_judged),
 		CASE(the_program_has_a_terminal_of_its_own),
 		CASE(what_the_program_leaves_behind_is_not_hung_up_on),
 		CASE(leaving_asks_and_can_leave_it_running),

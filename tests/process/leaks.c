@@ -69,7 +69,7 @@ TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
 	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 699999);
 }
 
-TEST(a_busy_process_is_served_while_its_pointers_are_followed)
+TEST(a_busy_process_is_judged_after_it_has_been_let_go)
 {
 	struct process *weaver =
 		puppet_ready(START(build("fixtures/weaver.c", PUPPET_BUILD), "300000", "wait"));
@@ -250,7 +250,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
-		CASE(a_busy_process_is_served_while_its_pointers_are_followed),
+		CASE(a_busy_process_is_judged_after_it_has_been_let_go),
 		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
 		CASES_FOR_BOTH_PROBES(suppressions_read_as_people_save_them),

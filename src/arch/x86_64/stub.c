@@ -24,7 +24,7 @@ struct stub_data {
 /** Each offset but @entry is of the end of the instruction that it names, or 0 if the template has none. */
 struct stub_template {
 	const uint8_t *start;
-	uint32_t entry, end, block, open, return_point, size, caller_sp, close;
+	uint32_t entry, end, block, open, return_point, size, caller_sp, close, stack_arg;
 };
 
 /** By entry report, wrapping, and whether it samples. */
@@ -115,6 +115,8 @@ struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray
 	uint8_t *code = g_byte_array_append(out, template->start, template->end)->data + start;
 	memcpy(code, &data, sizeof data);
 	aim_sampling(code, template, &stub->sampling);
+	if (template->stack_arg)
+		fill_blank(code + template->stack_arg, ARCH_FRAME_BYTES + (stub->has_stack_arg ? 8 : 0));
 	int64_t frame_bytes = ARCH_FRAME_BYTES + 8;
 	if (stub->wrapping == ARCH_WRAP_UNWINDABLE) {
 		imitate_frame(code, template, &stub->borrowed);

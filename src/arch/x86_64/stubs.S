@@ -2,7 +2,8 @@
  * Templates of the code that memspy copies into the target; stub.c fills them in. They never run in memspy.
  *
  * Stubs preserve every register, because gcc keeps caller-saved ones live across a call to a function in the
- * same file. Each template starts with its data (struct stub_data) and ends where the relocated code begins.
+ * same file. They read nothing above the return address but a stack argument: a clone() child's stack ends
+ * there. Each template starts with its data (struct stub_data) and ends where the relocated code begins.
  */
 #include "arch/x86_64/inside.h"
 
@@ -70,7 +71,29 @@
 	pop_scratch
 .endm
 
-.macro test_filter name
+.macro enter_every_call name, report
+.L\name\()_entry:
+	/* A probed function that ends in a jump to this one has reported the call already. */
+	push %rax
+	mov 8(%rsp), %rax
+	sub .L\name + STUBS_START(%rip), %rax
+	cmp .L\name + STUBS_BYTES(%rip), %rax
+	pop %rax
+	jb 9f
+	.if \report
+	report_entry \name, \report
+	.endif
+.endm
+
+/* A call that comes by such a jump finds its sample forgotten already, and its return is found to be nested. */
+.macro enter_sampled name, report
+	.if \report
+4:	report_entry \name, \report
+	jmp 2f
+	.balign 16, 0xcc
+	.endif
+.L\name\()_entry:
+	.if \report
 	push %rax
 	mov %rdi, %rax
 .L\name\()_block:
@@ -79,44 +102,9 @@
 	add .L\name + FILTER(%rip), %rax
 	cmpb $0, (%rax)
 	pop %rax
-.endm
-
-/*
- * The rare paths lie before the entry, so that the usual one takes no branch.
- *
- * A probed function that ends in a jump to this one has reported the call already; its frame is then just above
- * the return address. A sampled free need not look, since the first report has taken the block out of the filter.
- */
-.macro enter_stub name, report, wrapping, sampled
-	.set .Lchecks, \wrapping || !\sampled
-	.set .Lfilters, \report && \sampled
-	.if .Lfilters
-4:	report_entry \name, \report
-	jmp 2f
-	.endif
-	.if .Lchecks
-6:	push %rax
-	mov 8(%rsp), %rax
-	sub .L\name + STUBS_START(%rip), %rax
-	cmp .L\name + STUBS_BYTES(%rip), %rax
-	pop %rax
-	jb 9f
-	jmp 7f
-	.endif
-	.balign 16, 0xcc
-.L\name\()_entry:
-	.if .Lchecks
-	cmpl $ARCH_FRAME_COOKIE, 8 + COOKIE(%rsp)
-	je 6b
-	.endif
-7:
-	.if .Lfilters
-	test_filter \name
 	jne 4b
-	.elseif \report
-	report_entry \name, \report
-	.endif
 2:
+	.endif
 .endm
 
 .macro save_args sampled
@@ -189,7 +177,8 @@
 	sub $ARCH_FRAME_BYTES, %rsp
 	save_args \sampled
 	.if !\sampled
-	mov ARCH_FRAME_BYTES + 8(%rsp), %rdi
+	mov BLANK(%rsp), %rdi
+.L\name\()_stack_arg:
 	mov %rdi, (%rsp)
 	mov %rdi, ARGS + 48(%rsp)
 	mov ARGS(%rsp), %rdi
@@ -239,7 +228,11 @@
 	.balign 16
 .L\name:
 	.skip DATA_BYTES
-	enter_stub \name, \report, \wrapping, \sampled
+	.if \sampled
+	enter_sampled \name, \report
+	.else
+	enter_every_call \name, \report
+	.endif
 	.if \wrapping == WRAP_PLAIN
 	wrap_plain \name, \sampled
 	.elseif \wrapping == WRAP_UNWINDABLE
@@ -249,9 +242,10 @@
 .L\name\()_end:
 	.section .data.rel.ro, "aw"
 	.quad .L\name
-	.irp part, entry, end, block, open, return, size, caller_sp, close
+	.irp part, entry, end, block, open, return, size, caller_sp, close, stack_arg
 	part_offset \name, \part
 	.endr
+	.long 0
 .endm
 
 .macro part_offset name, part
