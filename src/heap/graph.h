@@ -1,11 +1,11 @@
 /* The blocks of a stopped process, and which of them point to which. For this folder alone. */
 #pragma once
 
-#include "target/residency.h"
+#include "arch/arch.h"
 
 #define NO_NODE UINT32_MAX
 
-enum { GRAPH_RANK_BITS = 2 };
+enum { GRAPH_RANK_BITS = 2, GRAPH_BATCH = 128 };
 
 struct graph_node {
 	remote_addr start;
@@ -36,6 +36,10 @@ static inline struct graph_node *graph_node(const struct graph *graph, uint32_t 
 {
 	return &g_array_index(graph->nodes, struct graph_node, id);
 }
+static inline remote_addr node_end(const struct graph_node *node)
+{
+	return node->start + MAX(node->size_bytes, 1);
+}
 static inline uint32_t graph_size(const struct graph *graph)
 {
 	return graph->nodes->len - 1;
@@ -48,24 +52,5 @@ void graph_arrange(struct graph *graph);
 uint32_t graph_skip(const struct graph *graph, uint32_t next, remote_addr address);
 /** The node that has @address in it, or NO_NODE. */
 uint32_t graph_find(const struct graph *graph, remote_addr address);
-
-/** Reads memory in order of address, skipping what was never touched. */
-struct scanner {
-	const struct target *target;
-	const struct residency *residency;
-	struct graph *graph;
-	uint64_t *words;
-	struct remote_range window;
-	uint64_t scanned_bytes; /* the graph gets them from scanner_clear() */
-};
-
-typedef void pointer_visitor(void *data, remote_addr at, remote_addr pointer);
-
-void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
-		  struct graph *graph);
-void scanner_clear(struct scanner *scanner);
-/** Visits each aligned word of @range that may point into a node. It may read on up to @read_to. */
-void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
-		  pointer_visitor *visit, void *data);
-/** Fills in the edges, on several threads. False if there are too many. */
-bool graph_link(const struct scanner *like);
+/** The same for up to GRAPH_BATCH at once, which is faster. */
+void graph_find_all(const struct graph *graph, const remote_addr *addresses, size_t count, uint32_t *nodes);

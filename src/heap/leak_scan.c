@@ -3,6 +3,7 @@
 
 #include "allocators/glibc.h"
 #include "heap/model.h"
+#include "heap/scanner.h"
 
 #include <string.h>
 
@@ -161,7 +162,7 @@ static void scan_between_blocks(struct leak_scan *scan, struct scanner *scanner,
 		const struct graph_node *node = graph_node(graph, *next = graph_skip(graph, *next, at));
 		scanner_scan(scanner, (struct remote_range){ at, MIN(range.end, node->start) }, range.end,
 			     add_root, scan);
-		at = node->start + MAX(node->size_bytes, 1);
+		at = node_end(node);
 	}
 }
 
@@ -270,7 +271,7 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 	scanner_init(&scanner, target, taken->residency, &scan->graph);
 	find_roots(scan, &scanner, heap, threads);
 	find_allocators_roots(scan, &scanner, heap);
-	bool linked = graph_link(&scanner);
+	bool linked = scanner_link_graph(&scanner);
 	scanner_clear(&scanner);
 	return linked || fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
 }

@@ -163,6 +163,12 @@ TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
 			assert_int_equal(graph_find(&graph, blocks[i].start), i);
 			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes - 1), i);
 			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes), NO_NODE);
+			uint32_t found[3], wanted[] = { i, NO_NODE, 0 };
+			graph_find_all(&graph,
+				       (remote_addr[]){ blocks[i].start + blocks[i].size_bytes / 2,
+							blocks[i].start - 1, blocks[0].start },
+				       3, found);
+			assert_memory_equal(found, wanted, sizeof found);
 		}
 		graph_clear(&graph);
 	}
