@@ -53,8 +53,7 @@ static void insert_rows(uint64_t *to, const uint64_t *from, size_t count, size_t
 {
 	for (size_t i = 0; i < count; i++, from += words) {
 		uint64_t *at = to + i * words;
-		// NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the rows before @at are
-		// written.
+		// NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): written already.
 		for (; at != to && *(at - words) > *from; at -= words)
 			copy_row(at, at - words, words);
 		copy_row(at, from, words);
