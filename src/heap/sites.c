@@ -140,7 +140,6 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 {
 	const struct site *site = site_at(heap, id);
 	const struct cohort *newest = cohort_at(heap, site->newest_cohort);
-	const struct findings *found = site->has_findings ? findings_of(heap, id) : NULL;
 	struct site_view view = {
 		.counters = {
 			[SITE_CALLS] = site->calls,
@@ -159,9 +158,9 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 		.node = site->node,
 		.heap = site->heap,
 	};
-	// With its address taken, the view would be built on the stack and copied, at twice the cost.
-	for (size_t i = SITE_FIRST_FINDING; found && i < SITE_COUNTERS; i++)
-		view.counters[i] = found->counters[i - SITE_FIRST_FINDING];
+	if (site->has_findings)
+		memcpy(view.counters + SITE_FIRST_FINDING, findings_of(heap, id)->counters,
+		       sizeof findings_of(heap, id)->counters);
 	return view;
 }
 
