@@ -9,7 +9,7 @@ PKG_CONFIG ?= pkg-config
 LIBRARIES := glib-2.0 libdw libelf jansson libzstd ncursesw libprotobuf-c
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wundef -Wvla -Wwrite-strings -Wstrict-prototypes \
 	-Wmissing-prototypes -Wpointer-arith -Wsign-conversion -Wimplicit-fallthrough $(WERROR)
-BASE_FLAGS = -std=gnu23 -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated --embed-dir=$(BUILD)
+BASE_FLAGS = -std=gnu23 -mpopcnt -D_GNU_SOURCE -Isrc -I. -isystem $(BUILD)/generated --embed-dir=$(BUILD)
 LIBRARY_FLAGS = $(patsubst -I%,-isystem %,$(filter -I%,$(shell $(PKG_CONFIG) --cflags $(LIBRARIES))))
 LIBRARY_LIBS = $(shell $(PKG_CONFIG) --libs $(LIBRARIES)) -lZydis -ldeflate -liberty -lm -pthread
 

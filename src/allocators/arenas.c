@@ -62,23 +62,9 @@ void reading_fall_short(struct reading *reading, const char *format, ...)
 		g_ptr_array_add(reading->notes, note);
 }
 
-unsigned class_index(uint64_t size_bytes)
-{
-	uint64_t last = CLAMP(size_bytes, 1, 1ULL << 48) - 1;
-	if (last < 128)
-		return (unsigned)last / 8;
-	unsigned top = 63 - (unsigned)__builtin_clzll(last);
-	return 16 + 4 * (top - 7) + (unsigned)(last >> (top - 2) & 3);
-}
-
 uint64_t class_size(unsigned index)
 {
 	return index < 16 ? 8 * (index + 1ULL) : (5ULL + index % 4) << (index / 4 + 1);
-}
-
-struct size_class *arena_class(struct arena *arena, uint64_t size_bytes)
-{
-	return &g_array_index(arena->classes, struct size_class, class_index(size_bytes));
 }
 
 static bool read_target(void *target, remote_addr address, void *buffer, size_t size_bytes)

@@ -120,9 +120,9 @@ struct reading {
 	GPtrArray *notes; /* each says what is wrong with the figures, in a sentence */
 	bool partial;
 	bool missed_heaps; /* any anonymous memory may be the allocator's */
-	/** If set, told of each block that an allocator has handed out, and of each that has turned out to be
-	 * cached. */
-	void (*block_found)(void *data, struct remote_range block, bool cached);
+	/** If set, told of the blocks that an allocator has handed out, @count side by side; and then of each
+	 * that has turned out to be cached, with a @count of 0. */
+	void (*blocks_found)(void *data, remote_addr start, uint64_t size_bytes, size_t count);
 	void *data;
 };
 
@@ -139,9 +139,22 @@ uint64_t arena_claim(struct reading *reading, struct arena *arena, struct remote
 
 /** Classes are 8 bytes apart up to 128, and then four to each doubling, which includes all of jemalloc's. */
 enum { CLASS_COUNT = 16 + 4 * 41 };
-unsigned class_index(uint64_t size_bytes);
+
+static inline unsigned class_index(uint64_t size_bytes)
+{
+	uint64_t last = CLAMP(size_bytes, 1, 1ULL << 48) - 1;
+	if (last < 128)
+		return (unsigned)last / 8;
+	unsigned top = 63 - (unsigned)__builtin_clzll(last);
+	return 16 + 4 * (top - 7) + (unsigned)(last >> (top - 2) & 3);
+}
+
 uint64_t class_size(unsigned index);
-struct size_class *arena_class(struct arena *arena, uint64_t size_bytes);
+
+static inline struct size_class *arena_class(struct arena *arena, uint64_t size_bytes)
+{
+	return &g_array_index(arena->classes, struct size_class, class_index(size_bytes));
+}
 
 /** A way to read the target that brings no page in. */
 struct peeker {

@@ -18,18 +18,22 @@ struct walk {
 	bool run_is_free;
 };
 
+static void move_window(struct walk *walk, remote_addr at)
+{
+	// Small chunks are read in bulk, large ones a header at a time.
+	bool near = at - walk->window.end < 2 * (uint64_t)ARCH_PAGE_BYTES;
+	walk->read_bytes = near ? MIN(4 * walk->read_bytes, WINDOW_BYTES) : ARCH_PAGE_BYTES / 16;
+	walk->window =
+		(struct remote_range){ at, at + MIN(walk->read_bytes, MAX(walk->row->range.end, at + 8) - at) };
+	residency_read(walk->reading->tally.residency, at, walk->bytes, walk->window.end - at);
+}
+
 /** The size field of the chunk at @chunk, with its flags; 0 if that is not resident. */
-static uint64_t size_field(struct walk *walk, remote_addr chunk)
+static inline uint64_t size_field(struct walk *walk, remote_addr chunk)
 {
 	remote_addr at = chunk + sizeof(uint64_t);
-	if (!range_contains(walk->window, at)) {
-		// Small chunks are read in bulk, large ones a header at a time.
-		bool near = at - walk->window.end < 2 * (uint64_t)ARCH_PAGE_BYTES;
-		walk->read_bytes = near ? MIN(4 * walk->read_bytes, WINDOW_BYTES) : ARCH_PAGE_BYTES / 16;
-		walk->window = (struct remote_range){ at, at + MIN(walk->read_bytes,
-								   MAX(walk->row->range.end, at + 8) - at) };
-		residency_read(walk->reading->tally.residency, at, walk->bytes, walk->window.end - at);
-	}
+	if (!range_contains(walk->window, at))
+		move_window(walk, at);
 	uint64_t field = 0;
 	memcpy(&field, walk->bytes + (at - walk->window.start), sizeof field);
 	return field;
@@ -95,13 +99,11 @@ static void add_chunk(struct walk *walk, struct remote_range chunk, bool is_free
 	class->blocks++;
 	class->live_bytes += size_bytes;
 	if (size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES)
-		g_array_append_val(caches, chunk);
+		g_array_append_vals(caches, &(struct remote_range){ chunk.start, chunk.end }, 1);
 	// A block runs on into the first word of the next chunk.
-	if (walk->reading->block_found)
-		walk->reading->block_found(
-			walk->reading->data,
-			(struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end + sizeof(uint64_t) },
-			false);
+	if (walk->reading->blocks_found)
+		walk->reading->blocks_found(walk->reading->data, chunk.start + CHUNK_HEADER_BYTES,
+					    size_bytes - sizeof(uint64_t), 1);
 }
 
 static bool starts_a_chain(struct walk *walk, remote_addr chunk)

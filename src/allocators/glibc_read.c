@@ -302,10 +302,9 @@ static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, u
 		&reading->tally, (struct remote_range){ start, start + size_bytes });
 	arena->figures[ARENA_LIVE] -= (int64_t)size_bytes;
 	arena->figures[ARENA_CACHED] += (int64_t)size_bytes;
-	if (reading->block_found)
-		reading->block_found(reading->data,
-				     (struct remote_range){ start + CHUNK_HEADER_BYTES, start + size_bytes },
-				     true);
+	if (reading->blocks_found)
+		reading->blocks_found(reading->data, start + CHUNK_HEADER_BYTES,
+				      size_bytes - CHUNK_HEADER_BYTES, 0);
 }
 
 /** A cache has counts and then lists, and nothing else would have lists of just those sizes. */

@@ -166,10 +166,9 @@ static void add_block(struct reading *reading, struct arena *arena, const struct
 	class->live_bytes += size_bytes;
 	arena_claim(reading, arena, block->range, ROW_LIVE);
 	arena_add_extent(arena, block->range, STATE_ACTIVE);
-	if (reading->block_found)
-		reading->block_found(
-			reading->data,
-			(struct remote_range){ block->chunk + CHUNK_HEADER_BYTES, block->range.end }, false);
+	if (reading->blocks_found)
+		reading->blocks_found(reading->data, block->chunk + CHUNK_HEADER_BYTES,
+				      block->range.end - block->chunk - CHUNK_HEADER_BYTES, 1);
 }
 
 void glibc_read_mapped_blocks(struct reading *reading, const struct glibc_totals *totals)

@@ -1,176 +1,223 @@
 #include "heap/graph.h"
 
-#include "target/bulk.h"
+#include <stdckdint.h>
 
-enum { REGION_BITS = 30, REGIONS = 1 << (47 - REGION_BITS), LEAST_CELL_BITS = 10 };
-enum { STRIDE_NODES = 32, NEIGHBOURLY_TRIES = 2 };
+static constexpr uint64_t REGION_BYTES = 1ULL << GRAPH_REGION_BITS;
+static constexpr uint64_t ADDRESS_LIMIT = 1ULL << 47;
 
-/** A GiB of addresses, in about as many cells as it has nodes. */
-struct graph_region {
-	uint32_t cell_bits;
-	uint32_t cells[]; /* for each, and for the region's end: the first node that ends after its start */
+struct starting_tile {
+	remote_addr address;
+	uint32_t first_node;
 };
 
 void graph_init(struct graph *graph)
 {
-	*graph = (struct graph){ .nodes = g_array_new(FALSE, FALSE, sizeof(struct graph_node)),
-				 .edges = g_array_new(FALSE, FALSE, sizeof(uint32_t)),
-				 .index = g_new0(struct graph_region *, REGIONS) };
-}
-
-struct graph_node *graph_extend(struct graph *graph, size_t count)
-{
-	guint length = graph->nodes->len;
-	if (count > 1)
-		bulk_make_room(graph->nodes, count);
-	g_array_set_size(graph->nodes, length + (guint)count);
-	return graph_node(graph, length);
+	*graph = (struct graph){ .regions = g_new0(struct graph_region, ADDRESS_LIMIT / REGION_BYTES),
+				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
+				 .lined_tiles = 1,
+				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
+	// These stay empty, for the tiles that have no block.
+	segment_reserve(&graph->lines, sizeof(struct graph_line[GRAPH_TILE_LINES]));
 }
 
 void graph_clear(struct graph *graph)
 {
-	for (size_t region = graph->span.start >> REGION_BITS; region << REGION_BITS < graph->span.end;
-	     region++)
-		g_free(graph->index[region]);
-	g_free(graph->index);
-	g_array_unref(graph->nodes);
-	g_array_unref(graph->edges);
+	for (guint i = 0; i < graph->used_regions->len; i++)
+		g_free(graph->regions[g_array_index(graph->used_regions, uint64_t, i)].tiles);
+	g_free(graph->regions);
+	g_array_unref(graph->used_regions);
+	g_array_unref(graph->starting_tiles);
+	segment_free(&graph->lines);
+	segment_free(&graph->first_edges);
+	segment_free(&graph->edges);
 }
 
-uint32_t graph_skip(const struct graph *graph, uint32_t next, remote_addr address)
+static struct graph_region *use_region(struct graph *graph, remote_addr address)
 {
-	while (next + STRIDE_NODES < graph_size(graph) &&
-	       node_end(graph_node(graph, next + STRIDE_NODES)) <= address)
-		next += STRIDE_NODES;
-	while (node_end(graph_node(graph, next)) <= address)
-		next++;
-	return next;
+	uint64_t number = address / REGION_BYTES;
+	struct graph_region *region = &graph->regions[number];
+	if (!region->is_used)
+		g_array_append_val(graph->used_regions, number);
+	region->is_used = true;
+	return region;
 }
 
-static void index_nodes(struct graph *graph)
+static uint32_t *use_tile(struct graph *graph, remote_addr address)
 {
-	uint64_t region = 0;
-	for (uint32_t next = 0; next < graph_size(graph); region++) {
-		region = MAX(region, graph_node(graph, next)->start >> REGION_BITS);
-		uint32_t nodes = graph_skip(graph, next, (region + 1) << REGION_BITS) - next;
-		uint32_t bits = REGION_BITS - MIN(g_bit_storage(nodes), REGION_BITS - LEAST_CELL_BITS);
-		size_t count = (1U << (REGION_BITS - bits)) + 1;
-		struct graph_region *made = graph->index[region] =
-			g_malloc(sizeof *made + count * sizeof *made->cells);
-		bulk_prefer_huge_block(made);
-		made->cell_bits = bits;
-		for (uint64_t cell = 0; cell < count; cell++)
-			made->cells[cell] = next =
-				graph_skip(graph, next, (region << REGION_BITS) + (cell << bits));
+	struct graph_region *region = use_region(graph, address);
+	if (!region->tiles) {
+		region->tiles = g_new0(uint32_t, GRAPH_REGION_TILES);
+		for (size_t i = 0; region->all && i < GRAPH_REGION_TILES; i++)
+			region->tiles[i] = region->all;
+	}
+	return &region->tiles[address / GRAPH_TILE_BYTES % GRAPH_REGION_TILES];
+}
+
+[[gnu::noinline]] static uint32_t give_lines(struct graph *graph, remote_addr address)
+{
+	uint32_t *entry = use_tile(graph, address), tile = graph->lined_tiles++;
+	segment_reserve(&graph->lines, graph->lined_tiles * sizeof(struct graph_line[GRAPH_TILE_LINES]));
+	for (size_t i = 0; i < GRAPH_TILE_LINES; i++)
+		graph_line_in(graph, tile, 0)[i].whole = *entry ? UINT64_MAX : 0;
+	return *entry = tile;
+}
+
+static inline struct graph_line *use_line(struct graph *graph, remote_addr address)
+{
+	uint32_t tile = graph_tile(graph, address);
+	return graph_line_in(graph, graph_tile_has_lines(tile) ? tile : give_lines(graph, address), address);
+}
+
+static bool covers(struct remote_range range, uint64_t size_bytes)
+{
+	return range.start % size_bytes == 0 && range.end - range.start >= size_bytes;
+}
+
+/** Puts the words of @range into a block, or clears them. */
+static void paint(struct graph *graph, struct remote_range range, bool is_block)
+{
+	while (range.start < range.end) {
+		uint64_t step = GRAPH_LINE_BYTES;
+		if (covers(range, REGION_BYTES) && !graph->regions[range.start / REGION_BYTES].tiles) {
+			use_region(graph, range.start)->all = is_block ? GRAPH_WITHIN : 0;
+			step = REGION_BYTES;
+		} else if (covers(range, GRAPH_TILE_BYTES) &&
+			   !graph_tile_has_lines(graph_tile(graph, range.start))) {
+			*use_tile(graph, range.start) = is_block ? GRAPH_WITHIN : 0;
+			step = GRAPH_TILE_BYTES;
+		} else {
+			struct graph_line *line = use_line(graph, range.start);
+			uint64_t bits = graph_bits(range.start, range.end);
+			line->whole = is_block ? line->whole | bits : line->whole & ~bits;
+			line->starts &= is_block ? UINT64_MAX : ~bits;
+		}
+		range.start = align_down(range.start, step) + step;
 	}
 }
 
-void graph_arrange(struct graph *graph)
+static bool can_exist(remote_addr start, uint64_t size_bytes)
 {
-	bulk_sort_unstably(graph->nodes);
-	struct graph_node *nodes = (struct graph_node *)graph->nodes->data;
-	uint32_t count = 0;
-	for (guint i = 0; i < graph->nodes->len; i++) {
-		const struct graph_node node = { nodes[i].start >> GRAPH_RANK_BITS, nodes[i].size_bytes,
-						 nodes[i].site, 0 };
-		struct graph_node *last = count ? &nodes[count - 1] : NULL;
-		bool overlaps = last && node_end(last) > node.start;
-		if (overlaps && !last->site)
-			count--;
-		else if (overlaps && node.site)
-			last->size_bytes = node.start - last->start;
-		if (node.size_bytes >> 47 == 0 && node_end(&node) >> 47 == 0 &&
-		    (node.site || !overlaps || !last->site))
-			nodes[count++] = node;
+	return start < ADDRESS_LIMIT && size_bytes < ADDRESS_LIMIT &&
+	       start + size_bytes < ADDRESS_LIMIT - GRAPH_WORD;
+}
+
+/** As paint() would, but with no branch for the many blocks that lie within two lines. */
+static inline void fill(struct graph *graph, remote_addr start, remote_addr end)
+{
+	start = align_up(start, GRAPH_WORD);
+	end = align_down(end, GRAPH_WORD);
+	if (end - start > GRAPH_LINE_BYTES) {
+		paint(graph, (struct remote_range){ start, end }, true);
+		return;
 	}
-	g_array_set_size(graph->nodes, count);
-	g_array_append_vals(graph->nodes, &(struct graph_node){ .start = UINT64_MAX - 1 }, 1);
-	nodes = graph_node(graph, 0);
-	graph->span = count ? (struct remote_range){ nodes[0].start, node_end(&nodes[count - 1]) }
-			    : (struct remote_range){};
-	index_nodes(graph);
+	uint64_t crosses = -(uint64_t)((start ^ end) >= GRAPH_LINE_BYTES), before_end = graph_bit(end) - 1;
+	use_line(graph, start)->whole |= -graph_bit(start) & (before_end | crosses);
+	use_line(graph, end)->whole |= before_end & crosses;
 }
 
-/** The node with @address is from @low to @high, if there is one. @guess is the next to try, then the result.
- */
-struct search {
-	remote_addr address;
-	uint32_t low, high, guess;
-};
-
-/** NULL if no node is near @address. */
-static const uint32_t *cell_of(const struct graph *graph, remote_addr address)
+bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_bytes)
 {
-	const struct graph_region *region =
-		range_contains(graph->span, address) ? graph->index[address >> REGION_BITS] : NULL;
-	return region ? &region->cells[address % (1 << REGION_BITS) >> region->cell_bits] : NULL;
-}
-
-/** Like search_step(), it returns whether there is more to do. */
-static bool search_begin(const struct graph *graph, struct search *search)
-{
-	const uint32_t *cell = cell_of(graph, search->address);
-	search->guess = NO_NODE;
-	if (!cell)
+	remote_addr end = start + MAX(size_bytes, 1);
+	if (!can_exist(start, size_bytes))
 		return false;
-	search->low = cell[0];
-	search->high = cell[1];
-	// Blocks are often of one size, so the first guess is by proportion.
-	uint32_t bits = graph->index[search->address >> REGION_BITS]->cell_bits;
-	search->guess = cell[0] + (uint32_t)((cell[1] - cell[0]) * (search->address % (1U << bits)) >> bits);
+	struct graph_line *line = use_line(graph, start);
+	line->starts |= graph_bit(start);
+	line->tracked |= graph_bit(start);
+	graph->has_unaligned_block |= start % GRAPH_WORD != 0;
+	fill(graph, start, end);
+	use_line(graph, end)->tracked |= end % GRAPH_WORD ? graph_bit(end) : 0;
 	return true;
 }
 
-/** Tries the guess, and then its neighbours, which come with it into the cache. */
-static bool search_step(const struct graph *graph, struct search *search)
+void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes, size_t count)
 {
-	for (int tries = 0; tries < NEIGHBOURLY_TRIES; tries++) {
-		const struct graph_node *node = graph_node(graph, search->guess);
-		bool is_below = search->address < node->start;
-		if (!is_below && search->address < node_end(node))
-			return false;
-		if (search->guess == (is_below ? search->low : search->high)) {
-			search->guess = NO_NODE;
-			return false;
-		}
-		if (is_below)
-			search->high = --search->guess;
-		else
-			search->low = ++search->guess;
+	uint64_t total_bytes = 0;
+	if (ckd_mul(&total_bytes, size_bytes, count) || !can_exist(start, total_bytes))
+		return;
+	for (remote_addr at = start, end = start + total_bytes; at < end;) {
+		uint64_t starts = 0;
+		struct graph_line *line = use_line(graph, at);
+		for (remote_addr limit = MIN(end, align_down(at, GRAPH_LINE_BYTES) + GRAPH_LINE_BYTES);
+		     at < limit; at += size_bytes)
+			starts |= graph_bit(at);
+		line->starts |= starts;
 	}
-	search->guess = search->low + (search->high - search->low) / 2;
-	return true;
+	fill(graph, start, start + total_bytes);
 }
 
-uint32_t graph_find(const struct graph *graph, remote_addr address)
+/** Whether the word at @address belongs to the same block as the one before it. */
+static bool continues(const struct graph *graph, remote_addr address)
 {
-	struct search search = { .address = address };
-	for (bool goes_on = search_begin(graph, &search); goes_on;)
-		goes_on = search_step(graph, &search);
-	return search.guess;
+	struct graph_line line = graph_line(graph, address);
+	return line.whole & ~line.starts & graph_bit(address);
 }
 
-[[gnu::flatten]] void graph_find_all(const struct graph *graph, const remote_addr *addresses, size_t count,
-				     uint32_t *nodes)
+void graph_remove(struct graph *graph, struct remote_range range)
 {
-	struct search searches[GRAPH_BATCH], *open[GRAPH_BATCH];
-	for (size_t i = 0; i < count; i++) {
-		__builtin_prefetch(cell_of(graph, searches[i].address = addresses[i]));
-		open[i] = &searches[i];
+	if (!can_exist(range.start, range.end - range.start))
+		return;
+	range = (struct remote_range){ align_down(range.start, GRAPH_WORD), align_up(range.end, GRAPH_WORD) };
+	while (continues(graph, range.start))
+		range.start -= GRAPH_WORD;
+	while (continues(graph, range.end))
+		range.end += covers((struct remote_range){ range.end, ADDRESS_LIMIT }, GRAPH_TILE_BYTES) &&
+					     graph_tile(graph, range.end) == GRAPH_WITHIN
+				     ? GRAPH_TILE_BYTES
+				     : GRAPH_WORD;
+	paint(graph, range, false);
+}
+
+/** @entry is for all of @tiles. Returns how many blocks start before their end. */
+static uint64_t number_tiles(struct graph *graph, uint32_t *entry, struct remote_range tiles, uint64_t count)
+{
+	if (!*entry)
+		return count;
+	graph->span = (struct remote_range){ graph->span.end ? graph->span.start : tiles.start, tiles.end };
+	if (!graph_tile_has_lines(*entry)) {
+		*entry = GRAPH_WITHIN | (uint32_t)(count - 1);
+		return count;
 	}
-	// The searches take turns, so that their cache misses overlap.
-	for (size_t round = 0, left = count; left > 0; round++) {
-		size_t turns = left;
-		left = 0;
-		for (size_t i = 0; i < turns; i++) {
-			struct search *search = open[i];
-			if (round ? search_step(graph, search) : search_begin(graph, search)) {
-				__builtin_prefetch(graph_node(graph, search->guess - (search->guess > 0)));
-				__builtin_prefetch(&graph_node(graph, search->guess + 1)->size_bytes);
-				open[left++] = search;
-			}
-		}
+	const struct starting_tile tile = { tiles.start, (uint32_t)count };
+	for (struct graph_line *line = graph_line_in(graph, *entry, 0), *end = line + GRAPH_TILE_LINES;
+	     line < end; line++) {
+		line->first_node = (uint32_t)count;
+		count += (uint64_t)__builtin_popcountll(line->starts);
 	}
-	for (size_t i = 0; i < count; i++)
-		nodes[i] = searches[i].guess;
+	if (count > tile.first_node)
+		g_array_append_val(graph->starting_tiles, tile);
+	return count;
+}
+
+bool graph_number(struct graph *graph)
+{
+	uint64_t count = 0;
+	bulk_sort(graph->used_regions);
+	for (guint i = 0; i < graph->used_regions->len; i++) {
+		remote_addr start = g_array_index(graph->used_regions, uint64_t, i) * REGION_BYTES;
+		struct graph_region *region = &graph->regions[start / REGION_BYTES];
+		if (!region->tiles)
+			count = number_tiles(graph, &region->all,
+					     (struct remote_range){ start, start + REGION_BYTES }, count);
+		for (size_t tile = 0; region->tiles && tile < GRAPH_REGION_TILES;
+		     tile++, start += GRAPH_TILE_BYTES)
+			count = number_tiles(graph, &region->tiles[tile],
+					     (struct remote_range){ start, start + GRAPH_TILE_BYTES }, count);
+	}
+	graph->node_count = (uint32_t)count;
+	return count < GRAPH_WITHIN;
+}
+
+remote_addr graph_node_start(const struct graph *graph, uint32_t node)
+{
+	const struct starting_tile *tile = (const struct starting_tile *)graph->starting_tiles->data;
+	for (size_t left = graph->starting_tiles->len; left > 1; left -= left / 2)
+		tile += tile[left / 2].first_node <= node ? left / 2 : 0;
+	const struct graph_line *lines = graph_line_in(graph, graph_tile(graph, tile->address), 0);
+	size_t index = GRAPH_TILE_LINES - 1;
+	while (lines[index].first_node > node)
+		index--;
+	uint64_t starts = lines[index].starts;
+	for (uint32_t before = lines[index].first_node; before < node; before++)
+		starts &= starts - 1;
+	return tile->address + index * GRAPH_LINE_BYTES + (uint64_t)__builtin_ctzll(starts) * GRAPH_WORD;
 }

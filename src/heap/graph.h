@@ -1,56 +1,122 @@
-/* The blocks of a stopped process, and which of them point to which. For this folder alone. */
+/*
+ * The blocks of a stopped process, and which of them point to which. For this folder alone.
+ *
+ * Small blocks can be tens of millions, so they are bits in a map of the process's words, which needs no
+ * sorting. A block's node is its number in order of address.
+ */
 #pragma once
 
 #include "arch/arch.h"
+#include "heap/segment.h"
 
 #define NO_NODE UINT32_MAX
 
-enum { GRAPH_RANK_BITS = 2, GRAPH_BATCH = 128 };
+enum {
+	GRAPH_WORD = sizeof(uint64_t),
+	GRAPH_LINE_BYTES = 64 * GRAPH_WORD,
+	GRAPH_TILE_BYTES = 16 << 10,
+	GRAPH_TILE_LINES = GRAPH_TILE_BYTES / GRAPH_LINE_BYTES
+};
+enum { GRAPH_REGION_BITS = 28, GRAPH_REGION_TILES = (1 << GRAPH_REGION_BITS) / GRAPH_TILE_BYTES };
 
-struct graph_node {
-	remote_addr start;
-	uint64_t size_bytes;
-	uint32_t site;       /* 0 for a block that memspy has not seen made */
-	uint32_t first_edge; /* its edges end where the next node's start */
+/** Has a bit for each of 64 words. */
+struct graph_line {
+	uint64_t starts;
+	uint64_t whole;   /* all of the word is in a block */
+	uint64_t tracked; /* it is the first word of a block in the live table, or a last word that is not whole
+			   */
+	uint32_t first_node; /* how many blocks start before the line */
+};
+
+/** A tile's entry is 0 if it has no block; this, with its node, if it lies within one; or else the number of
+ * its lines. */
+static constexpr uint32_t GRAPH_WITHIN = 1U << 31;
+
+struct graph_region {
+	uint32_t *tiles;
+	uint32_t all; /* the entry of each tile, while there are no @tiles */
+	bool is_used;
 };
 
 struct graph {
-	GArray *nodes;
-	GArray *edges; /* uint32_t */
-	struct graph_region **index;
+	struct graph_region *regions;
+	GArray *used_regions; /* uint64_t */
+	struct segment lines;
+	uint32_t lined_tiles;
+	bool has_unaligned_block;
+	/* From graph_number() on. */
+	uint32_t node_count;
 	struct remote_range span;
-	uint64_t scanned_bytes;
+	GArray *starting_tiles;
+	/* From scanner_link() on. A node's edges end where the next one's start. */
+	struct segment first_edges, edges; /* uint32_t */
 };
 
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
-/** Adds @count nodes, each of which the caller sets to a graph_new_node(). */
-struct graph_node *graph_extend(struct graph *graph, size_t count);
-static inline struct graph_node graph_new_node(remote_addr start, uint64_t size_bytes, uint32_t site)
+
+/** Blocks that start in one word become one node. Where two overlap, what follows the later start is the later
+ * one's. False if no process could have such a block. */
+bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_bytes);
+/** The same for @count blocks side by side that are not in the live table. */
+void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes, size_t count);
+/** Removes each block that overlaps @range. Call it before any tracked one is added. */
+void graph_remove(struct graph *graph, struct remote_range range);
+/** Call once all blocks are added. False if there are too many. */
+bool graph_number(struct graph *graph);
+/** The first word of @node. */
+remote_addr graph_node_start(const struct graph *graph, uint32_t node);
+
+/** @address must be below 2^47. */
+static inline uint32_t graph_tile(const struct graph *graph, remote_addr address)
 {
-	// Until they are arranged, the low bits order those that start together: unseen, removed, seen.
-	uint64_t rank = site ? 2 : size_bytes == UINT64_MAX;
-	return (struct graph_node){ start << GRAPH_RANK_BITS | rank, size_bytes, site, 0 };
-}
-static inline struct graph_node *graph_node(const struct graph *graph, uint32_t id)
-{
-	return &g_array_index(graph->nodes, struct graph_node, id);
-}
-static inline remote_addr node_end(const struct graph_node *node)
-{
-	return node->start + MAX(node->size_bytes, 1);
-}
-static inline uint32_t graph_size(const struct graph *graph)
-{
-	return graph->nodes->len - 1;
+	const struct graph_region *region = &graph->regions[address >> GRAPH_REGION_BITS];
+	return region->tiles ? region->tiles[address / GRAPH_TILE_BYTES % GRAPH_REGION_TILES] : region->all;
 }
 
-/** Call once all nodes are added. Where two overlap, it keeps the one that has a site; a size of UINT64_MAX
- * removes one. */
-void graph_arrange(struct graph *graph);
-/** The first node from @next on that ends after @address, which may be the one behind the last. */
-uint32_t graph_skip(const struct graph *graph, uint32_t next, remote_addr address);
-/** The node that has @address in it, or NO_NODE. */
-uint32_t graph_find(const struct graph *graph, remote_addr address);
-/** The same for up to GRAPH_BATCH at once, which is faster. */
-void graph_find_all(const struct graph *graph, const remote_addr *addresses, size_t count, uint32_t *nodes);
+static inline bool graph_tile_has_lines(uint32_t tile)
+{
+	return tile && tile < GRAPH_WITHIN;
+}
+
+static inline struct graph_line *graph_line_in(const struct graph *graph, uint32_t tile, remote_addr address)
+{
+	return (struct graph_line *)graph->lines.base + (size_t)tile * GRAPH_TILE_LINES +
+	       address / GRAPH_LINE_BYTES % GRAPH_TILE_LINES;
+}
+
+static inline struct graph_line graph_line_of(const struct graph *graph, uint32_t tile, remote_addr address)
+{
+	return tile < GRAPH_WITHIN
+		       ? *graph_line_in(graph, tile, address)
+		       : (struct graph_line){ .whole = UINT64_MAX, .first_node = tile - GRAPH_WITHIN + 1 };
+}
+
+static inline struct graph_line graph_line(const struct graph *graph, remote_addr address)
+{
+	return graph_line_of(graph, graph_tile(graph, address), address);
+}
+
+static inline void graph_prefetch(const struct graph *graph, uint32_t tile, remote_addr address)
+{
+	arch_prefetch_for_write(graph_line_in(graph, tile < GRAPH_WITHIN ? tile : 0, address));
+}
+
+static inline uint64_t graph_bit(remote_addr address)
+{
+	return 1ULL << address / GRAPH_WORD % 64;
+}
+
+/** The last node that starts in or before the word at @address, which is in @line. */
+static inline uint32_t graph_node_at(const struct graph_line *line, remote_addr address)
+{
+	return line->first_node + (uint32_t)__builtin_popcountll(line->starts & (2 * graph_bit(address) - 1)) -
+	       1;
+}
+
+/** The bits of the line at @address for the words from there to @end. */
+static inline uint64_t graph_bits(remote_addr address, remote_addr end)
+{
+	return -graph_bit(address) &
+	       (end / GRAPH_LINE_BYTES > address / GRAPH_LINE_BYTES ? UINT64_MAX : graph_bit(end) - 1);
+}

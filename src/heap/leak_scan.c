@@ -3,15 +3,60 @@
 
 #include "allocators/glibc.h"
 #include "heap/model.h"
-#include "heap/scanner.h"
 
 #include <string.h>
 
-static void add_older_block(void *data, struct remote_range block, bool cached)
+/** A site's path leads to the nearest of so many of its blocks. */
+enum { EXAMPLES_OF_SITE = 4096, ENTRIES_IN_BATCH = 128, ROWS_IN_PARCEL = 4096 };
+
+struct older_blocks {
+	remote_addr start;
+	uint64_t size_bytes;
+	size_t count; /* as for a reading's blocks_found() */
+};
+
+struct parcel {
+	size_t count;
+	struct older_blocks rows[ROWS_IN_PARCEL];
+};
+
+static void unpack(void *job, void *graph)
 {
-	struct leak_scan *scan = data;
-	*graph_extend(&scan->graph, 1) =
-		graph_new_node(block.start, cached ? UINT64_MAX : block.end - block.start, 0);
+	g_autofree struct parcel *parcel = job;
+	for (const struct older_blocks *row = parcel->rows; row < parcel->rows + parcel->count; row++)
+		if (row->count)
+			graph_add_older(graph, row->start, row->size_bytes, row->count);
+		else
+			graph_remove(graph, (struct remote_range){ row->start, row->start + row->size_bytes });
+}
+
+/** Finding the older blocks takes one thread, so another puts them in the graph. */
+struct courier {
+	GThreadPool *unpacker;
+	struct parcel *parcel;
+};
+
+static void add_older_blocks(void *data, remote_addr start, uint64_t size_bytes, size_t count)
+{
+	struct courier *courier = data;
+	courier->parcel->rows[courier->parcel->count++] = (struct older_blocks){ start, size_bytes, count };
+	if (courier->parcel->count == ROWS_IN_PARCEL) {
+		g_thread_pool_push(courier->unpacker, courier->parcel, NULL);
+		(courier->parcel = g_new(struct parcel, 1))->count = 0;
+	}
+}
+
+static void take_census_with_blocks(struct leak_scan *scan)
+{
+	struct courier courier = { helper_thread_new(unpack, &scan->graph), g_new0(struct parcel, 1) };
+	struct reading *reading = &scan->census->reading;
+	reading->blocks_found = add_older_blocks;
+	reading->data = &courier;
+	census_take(scan->census);
+	reading->blocks_found = NULL;
+	reading->data = NULL;
+	g_thread_pool_push(courier.unpacker, courier.parcel, NULL);
+	helper_finish(courier.unpacker);
 }
 
 struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
@@ -20,9 +65,8 @@ struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
 	scan->census = taken;
 	scan->moment = moment;
 	scan->roots = g_array_new(FALSE, FALSE, sizeof(struct root));
+	scan->examples = g_array_new(FALSE, FALSE, sizeof(struct example));
 	graph_init(&scan->graph);
-	taken->reading.block_found = taken->knows_all_blocks ? NULL : add_older_block;
-	taken->reading.data = scan;
 	return scan;
 }
 
@@ -31,59 +75,75 @@ void leak_scan_free(struct leak_scan *scan)
 	graph_clear(&scan->graph);
 	g_array_unref(scan->roots);
 	g_free(scan->fates);
-	g_free(scan->parents);
+	g_array_unref(scan->examples);
+	g_clear_pointer(&scan->top_sites, g_array_unref);
 	g_free(scan);
 }
 
-struct listing {
-	const struct heap *heap;
-	enum scan_moment moment;
-	struct graph_node *nodes;
-};
-
-static void list_shard(const struct listing *listing, const struct live_entry *entries, size_t count,
-		       struct graph_node *node)
+/** Puts the next blocks of @table in @batch, and fetches their lines. False after the last. */
+static bool next_batch(const struct graph *graph, const struct live_table *table, struct live_cursor *cursor,
+		       struct live_entry *batch, size_t *count)
 {
-	const struct heap *heap = listing->heap;
-	for (const struct live_entry *entry = entries; entry < entries + count; entry++) {
-		if (!entry->cohort)
-			continue;
-		const struct cohort *cohort = cohort_at(heap, entry->cohort);
-		// What a child has inherited is its parent's to lose.
-		bool is_spared = listing->moment == SCAN_BEFORE_EXEC &&
-				 thread_at(heap, cohort->thread)->serial <= heap->inherited_serial;
-		*node++ = graph_new_node(entry->address, live_entry_block(entry).size_bytes,
-					 is_spared ? 0 : cohort->site);
+	size_t entry_count = 0, found = 0;
+	const struct live_entry *entries = live_table_slice(table, cursor, ENTRIES_IN_BATCH, &entry_count);
+	for (size_t i = 0; i < entry_count; i++) {
+		batch[found] = entries[i];
+		found += (entries[i].cohort != 0) & (entries[i].address >> 47 == 0);
 	}
+	for (size_t i = 0; i < found; i++) {
+		remote_addr start = batch[i].address;
+		uint32_t tile = graph_tile(graph, start);
+		graph_prefetch(graph, tile, start);
+		graph_prefetch(graph, tile, start + batch[i].size_low);
+	}
+	*count = found;
+	return entries;
 }
 
-static void list_share(void *work, struct work_share share)
+/** An allocator's reader finds the tracked blocks too, but with their slack. */
+static void remove_readers_blocks(struct graph *graph, const struct heap *heap)
 {
-	const struct listing *listing = work;
-	const struct live_table *table = &listing->heap->live;
-	struct live_cursor cursor = {};
-	size_t count = 0, turn = 0;
-	for (const struct live_entry *entries; (entries = live_table_slice(table, &cursor, SIZE_MAX, &count));)
-		if (turn++ % share.count == share.index)
-			list_shard(listing, entries, count,
-				   listing->nodes + live_table_blocks_before(table, cursor.shard));
+	struct live_entry batch[ENTRIES_IN_BATCH];
+	size_t count = 0;
+	for (struct live_cursor cursor = {}; next_batch(graph, &heap->live, &cursor, batch, &count);) {
+		for (const struct live_entry *entry = batch; entry < batch + count; entry++) {
+			remote_addr start = entry->address;
+			graph_remove(graph,
+				     (struct remote_range){
+					     start, start + MAX(live_entry_block(entry).size_bytes, 1) });
+		}
+	}
 }
 
 static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
 {
-	size_t count = live_table_blocks_before(&heap->live, LIVE_DIRECTORY_SIZE);
-	helpers_share(count >> (LIVE_SHARD_BITS - 1), list_share,
-		      &(struct listing){ heap, scan->moment, graph_extend(&scan->graph, count) });
+	scan->top_sites = heap_top_sites(heap, HEAP_MALLOC, SITE_LIVE_BYTES, MAX_PATHS);
+	g_autofree uint8_t *ranks =
+		g_new0(uint8_t, heap->site_count); /* 1 + its rank, while it needs examples */
+	for (guint i = 0; i < scan->top_sites->len; i++)
+		ranks[g_array_index(scan->top_sites, uint32_t, i)] = (uint8_t)(i + 1);
+	unsigned example_counts[MAX_PATHS] = {};
+	struct live_entry batch[ENTRIES_IN_BATCH];
+	size_t count = 0;
+	for (struct live_cursor cursor = {}; next_batch(&scan->graph, &heap->live, &cursor, batch, &count);) {
+		for (const struct live_entry *entry = batch; entry < batch + count; entry++) {
+			uint8_t *rank = &ranks[cohort_at(heap, entry->cohort)->site];
+			if (!graph_add_tracked(&scan->graph, entry->address,
+					       live_entry_block(entry).size_bytes) ||
+			    !*rank)
+				continue;
+			g_array_append_vals(scan->examples, &(struct example){ entry->address, *rank - 1U }, 1);
+			*rank = ++example_counts[*rank - 1] < EXAMPLES_OF_SITE ? *rank : 0;
+		}
+	}
 }
 
-static void add_root(void *data, remote_addr at, remote_addr pointer)
+static void add_root(void *data, remote_addr at, uint32_t node)
 {
 	struct leak_scan *scan = data;
-	uint32_t node = graph_find(&scan->graph, pointer);
-	if (node == NO_NODE || scan->fates[node] == FATE_REACHED)
+	if (node == NO_NODE || fate_of(scan->fates, node) == FATE_REACHED)
 		return;
-	scan->fates[node] = FATE_REACHED;
-	scan->parents[node] = ROOT_BIT | scan->roots->len;
+	fate_give(scan->fates, node, FATE_REACHED);
 	struct root root = scan->next_root;
 	root.at = root.kind == ROOT_MEMORY ? at : root.at;
 	root.node = node;
@@ -153,52 +213,40 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 	}
 }
 
-/** A block may lie in memory that is a root otherwise, if its allocator has no reader. */
-static void scan_between_blocks(struct leak_scan *scan, struct scanner *scanner, struct remote_range range,
-				uint32_t *next)
-{
-	const struct graph *graph = &scan->graph;
-	for (remote_addr at = range.start; at < range.end;) {
-		const struct graph_node *node = graph_node(graph, *next = graph_skip(graph, *next, at));
-		scanner_scan(scanner, (struct remote_range){ at, MIN(range.end, node->start) }, range.end,
-			     add_root, scan);
-		at = node_end(node);
-	}
-}
-
 struct allocator_roots {
 	struct leak_scan *scan;
 	const struct heap *heap;
 	const struct module *module;
 };
 
-static void add_allocators_root(void *data, remote_addr at, remote_addr pointer)
+static void add_allocators_root(void *data, remote_addr at, uint32_t node)
 {
 	const struct allocator_roots *roots = data;
 	const struct heap *heap = roots->heap;
-	uint32_t node = graph_find(&roots->scan->graph, pointer);
-	if (node == NO_NODE)
+	struct live_block block =
+		tracked_block(&roots->scan->scanner, graph_node_start(&roots->scan->graph, node));
+	if (!block.cohort)
 		return;
-	uint32_t site = graph_node(&roots->scan->graph, node)->site;
-	uint32_t caller = stack_tree_node(&heap->stacks, site_at(heap, site)->node)->location;
+	uint32_t caller =
+		stack_tree_node(&heap->stacks, site_at(heap, cohort_at(heap, block.cohort)->site)->node)
+			->location;
 	if (catalog_location(heap->catalog, caller)->module == roots->module)
-		add_root(roots->scan, at, pointer);
+		add_root(roots->scan, at, node);
 }
 
 /** An allocator's variables hold only the blocks that it has asked for itself, as tcmalloc does. */
-static void find_allocators_roots(struct leak_scan *scan, struct scanner *scanner, const struct heap *heap)
+static void find_allocators_roots(struct leak_scan *scan, const struct heap *heap)
 {
 	scan->next_root = (struct root){ .kind = ROOT_MEMORY };
 	for (guint i = 0; i < scan->census->tenants->len; i++) {
 		const struct tenant *tenant = &g_array_index(scan->census->tenants, struct tenant, i);
 		if (tenant->is_only_allocator)
-			scanner_scan(scanner, tenant->data, tenant->data.end, add_allocators_root,
+			scanner_scan(&scan->scanner, tenant->data, false, add_allocators_root,
 				     &(struct allocator_roots){ scan, heap, tenant->module });
 	}
 }
 
-static void find_roots(struct leak_scan *scan, struct scanner *scanner, const struct heap *heap,
-		       const GArray *threads)
+static void find_roots(struct leak_scan *scan, const struct heap *heap, const GArray *threads)
 {
 	g_autoptr(GTree) set = range_set_new();
 	range_set_put(set, (struct owned_range){ .range = { 0, 1ULL << 47 } });
@@ -207,20 +255,22 @@ static void find_roots(struct leak_scan *scan, struct scanner *scanner, const st
 	g_autoptr(GArray) ranges = range_set_list(set);
 	// Variables come first: a path from one says more than a path from a stack.
 	for (int stacks = 0; stacks < 2; stacks++) {
-		for (uint32_t i = 0, next = 0; i < ranges->len; i++) {
+		for (uint32_t i = 0; i < ranges->len; i++) {
 			const struct owned_range *root = &g_array_index(ranges, struct owned_range, i);
 			const struct thread_roots *thread = root->owner;
 			scan->next_root =
 				(struct root){ thread ? thread->tid : 0, 0, thread ? ROOT_STACK : ROOT_MEMORY };
+			// A block may lie in memory that is a root otherwise, if its allocator has no reader.
 			if (stacks == (thread != NULL))
-				scan_between_blocks(scan, scanner, root->range, &next);
+				scanner_scan(&scan->scanner, root->range, true, add_root, scan);
 		}
 	}
 	for (guint i = 0; i < threads->len; i++) {
 		const struct thread_roots *thread = &g_array_index(threads, struct thread_roots, i);
 		scan->next_root = (struct root){ thread->tid, 0, ROOT_REGISTER };
 		for (guint j = 0; j < thread->words->len; j++)
-			add_root(scan, 0, g_array_index(thread->words, uint64_t, j));
+			add_root(scan, 0,
+				 scanner_find(&scan->scanner, g_array_index(thread->words, uint64_t, j)));
 	}
 	for (guint i = 0; i < heap->threads->len; i++) {
 		const struct thread_record *thread = thread_at(heap, i);
@@ -229,7 +279,7 @@ static void find_roots(struct leak_scan *scan, struct scanner *scanner, const st
 		     moving < thread->pending + thread->pending_count; moving++) {
 			struct remote_range range = { moving->address,
 						      moving->address + moving->block.size_bytes };
-			scanner_scan(scanner, range, range.end, add_root, scan);
+			scanner_scan(&scan->scanner, range, false, add_root, scan);
 		}
 	}
 }
@@ -241,12 +291,14 @@ static void take_census(void *census, void *)
 
 static void find_blocks(struct leak_scan *scan, const struct heap *heap)
 {
-	GThreadPool *taker = helper_start(take_census, scan->census);
-	// The census adds the older blocks, if there are any.
-	if (!scan->census->knows_all_blocks)
-		helper_finish(g_steal_pointer(&taker));
+	GThreadPool *taker = NULL;
+	if (scan->census->knows_all_blocks) {
+		taker = helper_start(take_census, scan->census);
+	} else {
+		take_census_with_blocks(scan);
+		remove_readers_blocks(&scan->graph, heap);
+	}
 	add_tracked_blocks(scan, heap);
-	graph_arrange(&scan->graph);
 	if (taker)
 		helper_finish(taker);
 }
@@ -263,15 +315,13 @@ bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struc
 			    (const char *)taken->reading.notes->pdata[0]);
 	if (scan->moment != SCAN_RUNNING)
 		residency_assume_shared_touched(taken->residency);
-	scan->fates = g_new0(uint8_t, graph_size(&scan->graph) + 1);
-	scan->parents = g_new0(uint32_t, graph_size(&scan->graph) + 1);
+	if (!graph_number(&scan->graph))
+		return fail(error, ERROR_FAILED, "the heap has more than two billion blocks");
+	scan->fates = g_new0(uint64_t, scan->graph.node_count / FATES_IN_WORD + 1);
 	bulk_prefer_huge_block(scan->fates);
-	bulk_prefer_huge_block(scan->parents);
-	struct scanner scanner;
-	scanner_init(&scanner, target, taken->residency, &scan->graph);
-	find_roots(scan, &scanner, heap, threads);
-	find_allocators_roots(scan, &scanner, heap);
-	bool linked = scanner_link_graph(&scanner);
-	scanner_clear(&scanner);
-	return linked || fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
+	scan->scanner = (struct scanner){ target, taken->residency, &scan->graph, &heap->live, 0 };
+	find_roots(scan, heap, threads);
+	find_allocators_roots(scan, heap);
+	return scanner_link(&scan->scanner) ||
+	       fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
 }

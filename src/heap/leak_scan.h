@@ -1,10 +1,11 @@
 /* What a scan for leaks has read. For this folder alone. */
 #pragma once
 
-#include "heap/graph.h"
 #include "heap/leaks.h"
+#include "heap/scanner.h"
 
 enum fate { FATE_LOST, FATE_REACHED, FATE_SUPPRESSED, FATE_INDIRECT };
+enum { FATE_BITS = 2, FATES_IN_WORD = 64 / FATE_BITS };
 
 struct root {
 	remote_addr at;
@@ -12,12 +13,20 @@ struct root {
 	uint8_t kind;
 };
 
+/** A block to which the path of its site may lead. */
+struct example {
+	uint64_t address : 56;
+	uint64_t rank : 8; /* of the site in @top_sites */
+};
+
 struct leak_scan {
 	struct census *census;
 	struct graph graph;
+	struct scanner scanner;
 	GArray *roots; /* the first for each node that has one */
-	uint8_t *fates;
-	uint32_t *parents; /* a node; or, with the top bit, an index into @roots */
+	GArray *top_sites;
+	GArray *examples;
+	uint64_t *fates;
 	struct root next_root;
 	enum scan_moment moment;
 	const struct leak_client *client;
@@ -25,4 +34,23 @@ struct leak_scan {
 	bool is_void;
 };
 
-static constexpr uint32_t ROOT_BIT = 1U << 31;
+static inline enum fate fate_of(const uint64_t *fates, uint32_t node)
+{
+	return fates[node / FATES_IN_WORD] >> node % FATES_IN_WORD * FATE_BITS & ((1 << FATE_BITS) - 1);
+}
+
+/** @node must be lost so far, unless @fate is FATE_LOST, which changes nothing. */
+static inline void fate_give(uint64_t *fates, uint32_t node, enum fate fate)
+{
+	fates[node / FATES_IN_WORD] |= (uint64_t)fate << node % FATES_IN_WORD * FATE_BITS;
+}
+
+/** Any tracked block of the node at @start, as the heap has it now. */
+static inline struct live_block tracked_block(const struct scanner *scanner, remote_addr start)
+{
+	struct live_block block = {};
+	for (struct remote_range places = tracked_places(scanner->graph, start);
+	     !block.cohort && places.start < places.end; places.start++)
+		block = live_table_get(scanner->live, places.start);
+	return block;
+}

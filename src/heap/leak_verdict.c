@@ -2,10 +2,19 @@
 #include "heap/leak_scan.h"
 #include "heap/model.h"
 
-#include <string.h>
+enum {
+	STEPS_BETWEEN_BREAKS = 1 << 12,
+	NODES_AHEAD = 24,
+	EDGES_AHEAD = 12,
+	SPREAD_BATCH = 128,
+	LOOKUP_BATCH = 32,
+	NAMED_HOPS = 256
+};
 
-enum { STEPS_BETWEEN_BREAKS = 1 << 12 };
-enum { NODES_AHEAD = 16, EDGES_AHEAD = 8 };
+struct visit {
+	uint32_t node;
+	uint32_t from; /* a place in the same queue */
+};
 
 static void count_step(struct leak_scan *scan)
 {
@@ -15,139 +24,222 @@ static void count_step(struct leak_scan *scan)
 
 /** Gives @fate to all that the first @count nodes in @queue lead to and that is lost so far, but for @spared.
  * Adds those to the queue, and returns its length. */
-static size_t spread(struct leak_scan *scan, uint32_t *queue, size_t count, enum fate fate, uint32_t spared)
+static size_t spread(struct leak_scan *scan, struct visit *queue, size_t count, enum fate fate, uint32_t spared)
 {
-	const uint32_t *edges = (const uint32_t *)scan->graph.edges->data;
-	const struct graph_node *nodes = graph_node(&scan->graph, 0);
-	for (size_t at = 0; at < count && !scan->is_void; at++) {
-		count_step(scan);
-		__builtin_prefetch(&nodes[queue[MIN(at + NODES_AHEAD, count - 1)]].first_edge);
-		if (at + EDGES_AHEAD < count)
-			__builtin_prefetch(&edges[nodes[queue[at + EDGES_AHEAD]].first_edge]);
-		uint32_t from = queue[at];
-		for (uint32_t edge = nodes[from].first_edge; edge < nodes[from + 1].first_edge; edge++) {
-			uint32_t to = edges[edge];
-			if (scan->fates[to] != FATE_LOST || to == spared)
+	const uint32_t *edges = scan->graph.edges.base, *first_edges = scan->graph.first_edges.base;
+	uint64_t *fates = scan->fates;
+	for (size_t at = 0, edge = 0, end = 0; (at < count || edge < end) && !scan->is_void;) {
+		// The first loop only starts the cache misses, so that they overlap.
+		struct visit found[SPREAD_BATCH];
+		size_t found_count = 0;
+		while (found_count < SPREAD_BATCH && (edge < end || at < count)) {
+			if (edge < end) {
+				__builtin_prefetch(&fates[edges[edge] / FATES_IN_WORD]);
+				found[found_count++] = (struct visit){ edges[edge++], (uint32_t)at - 1 };
 				continue;
-			scan->fates[to] = (uint8_t)fate;
-			scan->parents[to] = from;
-			queue[count++] = to;
+			}
+			count_step(scan);
+			if (at + NODES_AHEAD < count) {
+				__builtin_prefetch(&first_edges[queue[at + NODES_AHEAD].node]);
+				__builtin_prefetch(&edges[first_edges[queue[at + EDGES_AHEAD].node]]);
+			}
+			edge = first_edges[queue[at].node];
+			end = first_edges[queue[at++].node + 1];
+		}
+		for (const struct visit *next = found; next < found + found_count; next++) {
+			bool is_new = (fate_of(fates, next->node) == FATE_LOST) & (next->node != spared);
+			fate_give(fates, next->node, is_new ? fate : FATE_LOST);
+			queue[count] = *next;
+			count += is_new;
 		}
 	}
 	return count;
 }
 
-static struct leak_path trace_back(const struct leak_scan *scan, uint32_t node)
+/** 0 for a block that is older than the heap's records, or has been freed since the scan. */
+static uint32_t site_of(const struct leak_scan *scan, const struct heap *heap, uint32_t node)
 {
-	struct leak_path path = { .site = graph_node(&scan->graph, node)->site };
-	for (uint32_t later = path.site; !(scan->parents[node] & ROOT_BIT);) {
-		node = scan->parents[node];
-		uint32_t site = graph_node(&scan->graph, node)->site;
-		if (site == later)
+	struct live_block block = tracked_block(&scan->scanner, graph_node_start(&scan->graph, node));
+	const struct cohort *cohort = cohort_at(heap, block.cohort);
+	return block.cohort && cohort->born_ms <= scan->census->taken_ms ? cohort->site : 0;
+}
+
+static struct leak_path trace_back(const struct leak_scan *scan, const struct heap *heap,
+				   const struct visit *queue, size_t at, uint32_t site)
+{
+	// Of a long way, the steps nearest the root are kept.
+	uint32_t hops[NAMED_HOPS];
+	size_t count = 0;
+	for (; at >= scan->roots->len; count++)
+		hops[count % NAMED_HOPS] = queue[at = queue[at].from].node;
+	const struct root *root = &g_array_index(scan->roots, struct root, at);
+	struct leak_path path = { .site = site, .root_kind = root->kind, .root = root->at };
+	bool is_cut = false;
+	for (size_t i = 0; i < MIN(count, NAMED_HOPS) && !is_cut; i++) {
+		uint32_t step = site_of(scan, heap, hops[(count - 1 - i) % NAMED_HOPS]);
+		if (path.step_count && path.steps[path.step_count - 1] == step)
 			continue;
-		// Of a long way, the steps nearest the root are kept.
-		memmove(path.steps + 1, path.steps, (MAX_PATH_STEPS - 1) * sizeof *path.steps);
-		path.steps[0] = later = site;
-		path.step_count = MIN(path.step_count + 1, MAX_PATH_STEPS);
+		is_cut = path.step_count == MAX_PATH_STEPS;
+		if (!is_cut)
+			path.steps[path.step_count++] = step;
 	}
-	const struct root *root = &g_array_index(scan->roots, struct root, scan->parents[node] & ~ROOT_BIT);
-	path.root = root->at;
-	path.root_kind = root->kind;
+	path.step_count -= !is_cut && path.step_count && path.steps[path.step_count - 1] == site;
 	return path;
 }
 
 /** @queue has the reached nodes, nearest to a root first. */
-static GArray *find_paths(const struct leak_scan *scan, const struct heap *heap, const uint32_t *queue,
+static GArray *find_paths(struct leak_scan *scan, const struct heap *heap, const struct visit *queue,
 			  size_t count)
 {
+	g_autofree uint8_t *ranks = g_new0(uint8_t, scan->graph.node_count + 1); /* 1 + that of an example */
+	bool wanted[1 + MAX_PATHS] = {};
+	guint wanted_count = 0;
+	for (guint i = 0; i < scan->examples->len; i++) {
+		const struct example example = g_array_index(scan->examples, struct example, i);
+		const struct graph_line line = graph_line(&scan->graph, example.address);
+		uint32_t node = graph_node_at(&line, example.address);
+		if (fate_of(scan->fates, node) != FATE_REACHED)
+			continue;
+		ranks[node] = (uint8_t)(example.rank + 1);
+		wanted_count += !wanted[ranks[node]];
+		wanted[ranks[node]] = true;
+	}
 	GArray *paths = g_array_new(FALSE, FALSE, sizeof(struct leak_path));
-	g_autoptr(GArray) top = heap_top_sites(heap, HEAP_MALLOC, SITE_LIVE_BYTES, MAX_PATHS);
-	g_autofree bool *wanted = g_new0(bool, heap->site_count);
-	for (guint i = 0; i < top->len; i++)
-		wanted[g_array_index(top, uint32_t, i)] = true;
-	for (size_t at = 0; at < count && paths->len < top->len; at++) {
-		uint32_t node = queue[at], site = graph_node(&scan->graph, node)->site;
-		if (wanted[site]) {
-			struct leak_path path = trace_back(scan, node);
+	for (size_t at = 0; at < count && paths->len < wanted_count; at++) {
+		count_step(scan);
+		uint8_t rank = ranks[queue[at].node];
+		if (wanted[rank]) {
+			struct leak_path path = trace_back(scan, heap, queue, at,
+							   g_array_index(scan->top_sites, uint32_t, rank - 1));
 			g_array_append_val(paths, path);
-			wanted[site] = false;
+			wanted[rank] = false;
 		}
 	}
 	return paths;
 }
 
-static void count_fates(const struct leak_scan *scan, struct heap *heap, struct leak_verdict *verdict)
+/** The first node from @node on that no root leads to, or the number of nodes. */
+static uint32_t next_unreached(const struct leak_scan *scan, uint32_t node)
 {
-	g_autofree struct loss {
-		uint64_t blocks, size_bytes, indirect_bytes;
-	} *losses = g_new0(struct loss, heap->site_count);
-	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
-		const struct graph_node *node = graph_node(&scan->graph, id);
-		if (!node->site || scan->fates[id] == FATE_REACHED)
-			continue;
-		if (scan->fates[id] == FATE_SUPPRESSED) {
-			verdict->suppressed_blocks++;
-			verdict->suppressed_bytes += node->size_bytes;
-			continue;
-		}
-		bool indirect = scan->fates[id] == FATE_INDIRECT;
-		losses[node->site].blocks++;
-		losses[node->site].size_bytes += node->size_bytes;
-		losses[node->site].indirect_bytes += indirect ? node->size_bytes : 0;
-		verdict->lost_blocks++;
-		verdict->lost_bytes += node->size_bytes;
-		verdict->indirect_blocks += indirect;
-		verdict->indirect_bytes += indirect ? node->size_bytes : 0;
-	}
-	for (uint32_t id = 1; id < heap->site_count; id++)
-		site_set_losses(heap, id,
-				(const uint64_t[]){ losses[id].blocks, losses[id].size_bytes,
-						    losses[id].indirect_bytes });
+	static constexpr uint64_t all_reached = UINT64_MAX / ((1 << FATE_BITS) - 1) * FATE_REACHED;
+	while (node < scan->graph.node_count && fate_of(scan->fates, node) == FATE_REACHED)
+		node += node % FATES_IN_WORD == 0 && scan->fates[node / FATES_IN_WORD] == all_reached
+				? FATES_IN_WORD
+				: 1;
+	return node;
 }
 
-static void suppress(struct leak_scan *scan, const struct heap *heap, uint32_t *queue)
+typedef void block_visitor(void *data, uint32_t node, uint32_t site, uint64_t size_bytes);
+
+/** Visits the tracked blocks that no root leads to. The process cannot free those, so the heap has them still.
+ */
+static void visit_unreached(struct leak_scan *scan, const struct heap *heap, block_visitor *visit, void *data)
 {
-	const struct leak_client *client = scan->client;
-	g_autofree uint8_t *judged = g_new0(uint8_t, heap->site_count); /* 1 + whether it is suppressed */
-	size_t count = 0;
-	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
-		uint32_t site = graph_node(&scan->graph, id)->site;
-		if (!site || scan->fates[id] != FATE_LOST)
-			continue;
-		count_step(scan);
-		judged[site] = judged[site]
-				       ? judged[site]
-				       : 1 + client->is_suppressed(client->data, site_at(heap, site)->node);
-		if (judged[site] > 1) {
-			scan->fates[id] = FATE_SUPPRESSED;
-			queue[count++] = id;
+	for (uint32_t next = next_unreached(scan, 0); next < scan->graph.node_count && !scan->is_void;) {
+		uint32_t nodes[LOOKUP_BATCH], count = 0;
+		struct remote_range places[LOOKUP_BATCH];
+		for (; count < LOOKUP_BATCH && next < scan->graph.node_count;
+		     next = next_unreached(scan, next + 1)) {
+			count_step(scan);
+			places[count] = tracked_places(&scan->graph, graph_node_start(&scan->graph, next));
+			live_table_prefetch(&heap->live, live_hash(places[count].start));
+			nodes[count++] = next;
+		}
+		for (uint32_t i = 0; i < count; i++) {
+			for (remote_addr at = places[i].start; at < places[i].end; at++) {
+				struct live_block block = live_table_get(&heap->live, at);
+				const struct cohort *cohort = cohort_at(heap, block.cohort);
+				// What a child has inherited is its parent's to lose.
+				if (block.cohort &&
+				    (scan->moment != SCAN_BEFORE_EXEC ||
+				     thread_at(heap, cohort->thread)->serial > heap->inherited_serial))
+					visit(data, nodes[i], cohort->site, block.size_bytes);
+			}
 		}
 	}
-	spread(scan, queue, count, FATE_SUPPRESSED, NO_NODE);
+}
+
+/** What is known of the sites that there were when the verdict was begun. */
+struct judgement {
+	struct leak_scan *scan;
+	const struct heap *heap;
+	struct leak_verdict verdict;
+	struct visit *queue;
+	size_t queued;
+	uint32_t site_count;
+	struct loss {
+		uint64_t blocks, size_bytes, indirect_bytes;
+		bool was_matched, is_suppressed;
+	} *losses;
+};
+
+static void suppress(void *data, uint32_t node, uint32_t site, uint64_t)
+{
+	struct judgement *judgement = data;
+	const struct leak_client *client = judgement->scan->client;
+	if (site >= judgement->site_count || fate_of(judgement->scan->fates, node) != FATE_LOST)
+		return;
+	struct loss *loss = &judgement->losses[site];
+	if (!loss->was_matched)
+		loss->is_suppressed = client->is_suppressed(client->data, site_at(judgement->heap, site)->node);
+	loss->was_matched = true;
+	if (loss->is_suppressed) {
+		fate_give(judgement->scan->fates, node, FATE_SUPPRESSED);
+		judgement->queue[judgement->queued++].node = node;
+	}
+}
+
+static void count_block(void *data, uint32_t node, uint32_t site, uint64_t size_bytes)
+{
+	struct judgement *judgement = data;
+	struct leak_verdict *verdict = &judgement->verdict;
+	enum fate fate = fate_of(judgement->scan->fates, node);
+	if (site >= judgement->site_count)
+		return;
+	if (fate == FATE_SUPPRESSED) {
+		verdict->suppressed_blocks++;
+		verdict->suppressed_bytes += size_bytes;
+		return;
+	}
+	bool indirect = fate == FATE_INDIRECT;
+	judgement->losses[site].blocks++;
+	judgement->losses[site].size_bytes += size_bytes;
+	judgement->losses[site].indirect_bytes += indirect ? size_bytes : 0;
+	verdict->lost_blocks++;
+	verdict->lost_bytes += size_bytes;
+	verdict->indirect_blocks += indirect;
+	verdict->indirect_bytes += indirect ? size_bytes : 0;
 }
 
 struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, const struct leak_client *client)
 {
 	scan->client = client;
-	g_autofree uint32_t *queue = g_new(uint32_t, graph_size(&scan->graph) + 1);
+	g_autofree struct visit *queue = g_new(struct visit, scan->graph.node_count + 1);
 	bulk_prefer_huge_block(queue);
+	g_autofree struct loss *losses = g_new0(struct loss, heap->site_count);
+	struct judgement judgement = { scan,  heap, { .scanned_bytes = scan->scanner.scanned_bytes },
+				       queue, 0,    heap->site_count,
+				       losses };
 	for (guint i = 0; i < scan->roots->len; i++)
-		queue[i] = g_array_index(scan->roots, struct root, i).node;
-	size_t reached = spread(scan, queue, scan->roots->len, FATE_REACHED, NO_NODE);
-	struct leak_verdict verdict = { .scanned_bytes = scan->graph.scanned_bytes,
-					.paths = find_paths(scan, heap, queue, reached) };
+		queue[i].node = g_array_index(scan->roots, struct root, i).node;
+	g_autoptr(GArray) paths =
+		find_paths(scan, heap, queue, spread(scan, queue, scan->roots->len, FATE_REACHED, NO_NODE));
 	if (client->is_suppressed)
-		suppress(scan, heap, queue);
+		visit_unreached(scan, heap, suppress, &judgement);
+	spread(scan, queue, judgement.queued, FATE_SUPPRESSED, NO_NODE);
 	// Of a cycle, one block is lost directly.
-	for (uint32_t id = 0; id < graph_size(&scan->graph); id++) {
-		if (scan->fates[id] == FATE_LOST) {
-			queue[0] = id;
-			spread(scan, queue, 1, FATE_INDIRECT, id);
-		}
+	for (uint32_t node = next_unreached(scan, 0); node < scan->graph.node_count;
+	     node = next_unreached(scan, node + 1)) {
+		queue[0].node = node;
+		spread(scan, queue, fate_of(scan->fates, node) == FATE_LOST, FATE_INDIRECT, node);
 	}
+	visit_unreached(scan, heap, count_block, &judgement);
 	if (scan->is_void)
-		g_clear_pointer(&verdict.paths, g_array_unref);
-	else
-		count_fates(scan, heap, &verdict);
-	return verdict;
+		return (struct leak_verdict){};
+	for (uint32_t id = 1; id < judgement.site_count; id++)
+		site_set_losses(heap, id,
+				(const uint64_t[]){ losses[id].blocks, losses[id].size_bytes,
+						    losses[id].indirect_bytes });
+	judgement.verdict.paths = g_steal_pointer(&paths);
+	return judgement.verdict;
 }

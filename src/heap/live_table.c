@@ -1,6 +1,6 @@
 #include "heap/live_table.h"
 
-enum { FIRST_BITS = 10 };
+enum { FIRST_BITS = 10, DIRECTORY_SIZE = 1 << LIVE_DIRECTORY_BITS };
 
 /**
  * A small table is kept sparse, for speed; a large one dense, for memory. Shards fill at one pace, so each has
@@ -11,9 +11,8 @@ static struct live_shard *shard_new(const struct live_table *table, size_t first
 	struct live_shard *shard = g_new0(struct live_shard, 1);
 	segment_grow(&shard->entries, size * sizeof(struct live_entry));
 	shard->mask = (uint32_t)(size - 1);
-	shard->room = shard->capacity =
-		(uint32_t)(size >> table->shard_bits ? size * 17 / 20 - size * first / LIVE_DIRECTORY_SIZE / 4
-						     : size / 4);
+	shard->room = (uint32_t)(size >> table->shard_bits ? size * 17 / 20 - size * first / DIRECTORY_SIZE / 4
+							   : size / 4);
 	shard->depth = depth;
 	return shard;
 }
@@ -26,7 +25,7 @@ static void shard_free(struct live_shard *shard)
 
 static size_t span_of(const struct live_shard *shard)
 {
-	return LIVE_DIRECTORY_SIZE >> shard->depth;
+	return DIRECTORY_SIZE >> shard->depth;
 }
 
 static void install(struct live_table *table, size_t first, struct live_shard *shard)
@@ -44,7 +43,7 @@ void live_table_init(struct live_table *table, unsigned shard_bits)
 void live_table_copy(struct live_table *copy, const struct live_table *table)
 {
 	copy->shard_bits = table->shard_bits;
-	for (size_t first = 0; first < LIVE_DIRECTORY_SIZE; first += span_of(table->directory[first])) {
+	for (size_t first = 0; first < DIRECTORY_SIZE; first += span_of(table->directory[first])) {
 		struct live_shard *shard = g_memdup2(table->directory[first], sizeof *shard);
 		shard->entries =
 			segment_copy(&shard->entries, (shard->mask + 1ULL) * sizeof(struct live_entry));
@@ -54,7 +53,7 @@ void live_table_copy(struct live_table *copy, const struct live_table *table)
 
 void live_table_clear(struct live_table *table)
 {
-	for (size_t first = 0; first < LIVE_DIRECTORY_SIZE;) {
+	for (size_t first = 0; first < DIRECTORY_SIZE;) {
 		struct live_shard *shard = table->directory[first];
 		first += span_of(shard);
 		shard_free(shard);
@@ -84,20 +83,12 @@ const struct live_entry *live_table_slice(const struct live_table *table, struct
 					  size_t limit, size_t *count)
 {
 	*count = 0;
-	if (cursor->shard < LIVE_DIRECTORY_SIZE && cursor->entry > table->directory[cursor->shard]->mask)
+	if (cursor->shard < DIRECTORY_SIZE && cursor->entry > table->directory[cursor->shard]->mask)
 		*cursor = (struct live_cursor){ cursor->shard + span_of(table->directory[cursor->shard]), 0 };
-	if (cursor->shard >= LIVE_DIRECTORY_SIZE)
+	if (cursor->shard >= DIRECTORY_SIZE)
 		return NULL;
 	const struct live_shard *shard = table->directory[cursor->shard];
 	*count = MIN(limit, shard->mask + 1ULL - cursor->entry);
 	cursor->entry += *count;
 	return (const struct live_entry *)shard->entries.base + cursor->entry - *count;
-}
-
-size_t live_table_blocks_before(const struct live_table *table, size_t shard)
-{
-	size_t count = 0;
-	for (size_t first = 0; first < shard; first += span_of(table->directory[first]))
-		count += table->directory[first]->capacity - table->directory[first]->room;
-	return count;
 }

@@ -11,7 +11,6 @@ static constexpr uint64_t LIVE_VALUE_MASK = (1ULL << 48) - 1;
 
 enum {
 	LIVE_DIRECTORY_BITS = 10,
-	LIVE_DIRECTORY_SIZE = 1 << LIVE_DIRECTORY_BITS,
 	LIVE_SHARD_BITS = 20,
 
 	LIVE_HOME_SHIFT = 32 - LIVE_DIRECTORY_BITS
@@ -32,13 +31,12 @@ struct live_entry {
 struct live_shard {
 	struct segment entries;
 	uint32_t mask;
-	uint32_t capacity;
 	uint32_t room;  /* for how many more entries */
 	uint32_t depth; /* all its hashes share this many top bits */
 };
 
 struct live_table {
-	struct live_shard *directory[LIVE_DIRECTORY_SIZE];
+	struct live_shard *directory[1 << LIVE_DIRECTORY_BITS];
 	unsigned shard_bits;
 };
 
@@ -56,8 +54,6 @@ struct live_cursor {
  * be missed or met twice. */
 const struct live_entry *live_table_slice(const struct live_table *table, struct live_cursor *cursor,
 					  size_t limit, size_t *count);
-/** How many blocks are in the shards before a cursor's @shard; with LIVE_DIRECTORY_SIZE, in all. */
-size_t live_table_blocks_before(const struct live_table *table, size_t shard);
 
 static inline uint64_t live_hash(remote_addr address)
 {

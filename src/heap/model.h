@@ -190,12 +190,16 @@ void mappings_clear(struct heap *heap);
 void mappings_apply(struct heap *heap, const struct raw_event *event, const struct heap_lane *lane,
 		    uint32_t node);
 
+static inline uint64_t site_bytes_at_peak(const struct site *site, const struct heap_totals *totals)
+{
+	return site->heap_peak_seen == totals->peak_bytes ? site->bytes_at_peak : site->live_bytes;
+}
+
 /** Call before a site's live bytes change. */
 static inline void site_touch(struct heap *heap, struct site *site, uint32_t id,
 			      const struct heap_totals *totals)
 {
-	site->bytes_at_peak =
-		site->heap_peak_seen == totals->peak_bytes ? site->bytes_at_peak : site->live_bytes;
+	site->bytes_at_peak = site_bytes_at_peak(site, totals);
 	site->heap_peak_seen = totals->peak_bytes;
 	if (G_UNLIKELY(!site->changed)) {
 		site->changed = true;

@@ -1,148 +1,244 @@
 #include "heap/scanner.h"
 
-#include "target/bulk.h"
+enum { WINDOW_BYTES = 256 << 10, GAP_BYTES = 2 * ARCH_PAGE_BYTES, LEAST_SHARE_BYTES = 16 << 20, BATCH = 128 };
 
-enum { WINDOW_BYTES = 256 << 10, LEAST_SHARE_BYTES = 16 << 20, WORD = sizeof(uint64_t) };
-enum { MAX_EDGES = UINT32_MAX / sizeof(uint32_t) - GRAPH_BATCH };
+static constexpr uint64_t MAX_EDGES = 1 << 30;
 
-void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
-		  struct graph *graph)
+static bool is_in(const struct scanner *scanner, uint32_t node, remote_addr address)
 {
-	*scanner = (struct scanner){ target, residency, graph, g_malloc(WINDOW_BYTES), {}, 0 };
+	struct remote_range places = tracked_places(scanner->graph, graph_node_start(scanner->graph, node));
+	for (remote_addr at = places.start; at < places.end; at++) {
+		struct live_block block = live_table_get(scanner->live, at);
+		if (block.cohort && address - at < MAX(block.size_bytes, 1))
+			return true;
+	}
+	return false;
 }
 
-void scanner_clear(struct scanner *scanner)
+/** For a word of which only a part is in @node; an unaligned one may share it with the node before. */
+[[gnu::noinline]] static uint32_t find_in_part(const struct scanner *scanner, uint32_t node,
+					       remote_addr address)
 {
-	scanner->graph->scanned_bytes += scanner->scanned_bytes;
-	g_free(scanner->words);
+	bool is_aligned = !scanner->graph->has_unaligned_block;
+	if ((is_aligned && address % GRAPH_WORD == 0) || is_in(scanner, node, address))
+		return node;
+	return !is_aligned && node > 0 && is_in(scanner, node - 1, address) ? node - 1 : NO_NODE;
 }
 
-static inline void scan_words(struct scanner *scanner, struct remote_range range, pointer_visitor *visit,
-			      void *data)
+static inline uint32_t find_in_tile(const struct scanner *scanner, uint32_t tile, remote_addr address)
 {
-	const uint64_t *words = scanner->words + (range.start - scanner->window.start) / WORD;
-	const struct remote_range span = scanner->graph->span;
-	for (size_t i = 0, count = (range.end - range.start) / WORD; i < count; i++)
-		if (words[i] - span.start < span.end - span.start)
-			visit(data, range.start + i * WORD, words[i]);
-	scanner->scanned_bytes += range.end - range.start;
+	const struct graph_line line = graph_line_of(scanner->graph, tile, address);
+	uint32_t node = graph_node_at(&line, address);
+	if (G_LIKELY(line.whole & graph_bit(address)))
+		return node;
+	return line.tracked & graph_bit(address) ? find_in_part(scanner, node, address) : NO_NODE;
 }
 
-void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
-		  pointer_visitor *visit, void *data)
+uint32_t scanner_find(const struct scanner *scanner, remote_addr address)
 {
-	range = (struct remote_range){ align_up(range.start, WORD), align_down(range.end, WORD) };
-	while (range.start < range.end) {
-		if (!range_contains(scanner->window, range.start)) {
-			const struct page_run *run = residency_touched_from(scanner->residency, range.start);
-			if (!run || (range.start = MAX(range.start, run->range.start)) >= range.end)
-				return;
-			scanner->window =
-				(struct remote_range){ range.start,
-						       MIN(MIN(run->range.end, align_up(read_to, WORD)),
-							   range.start + WINDOW_BYTES) };
-			// A pointer in swap counts too, and so is brought back.
-			size_t size_bytes = scanner->window.end - range.start;
-			if (!residency_read(scanner->residency, range.start, scanner->words, size_bytes))
-				target_read(scanner->target, range.start, scanner->words, size_bytes, NULL);
+	return range_contains(scanner->graph->span, address)
+		       ? find_in_tile(scanner, graph_tile(scanner->graph, address), address)
+		       : NO_NODE;
+}
+
+/** The first part of @range that has been touched, or as much of it as one read takes; empty if there is none.
+ */
+static struct remote_range next_window(const struct scanner *scanner, struct remote_range range)
+{
+	const struct page_run *run = residency_touched_from(scanner->residency, range.start);
+	remote_addr start = run ? MAX(range.start, run->range.start) : range.end;
+	return start >= range.end ? (struct remote_range){}
+				  : (struct remote_range){ start, MIN(MIN(range.end, run->range.end),
+								      start + WINDOW_BYTES) };
+}
+
+static void read_window(const struct scanner *scanner, struct remote_range window, uint64_t *words)
+{
+	// A pointer in swap counts too, and so is brought back.
+	if (!residency_read(scanner->residency, window.start, words, window.end - window.start))
+		target_read(scanner->target, window.start, words, window.end - window.start, NULL);
+}
+
+void scanner_scan(struct scanner *scanner, struct remote_range range, bool skips_blocks, node_visitor *visit,
+		  void *data)
+{
+	range = (struct remote_range){ align_up(range.start, GRAPH_WORD), align_down(range.end, GRAPH_WORD) };
+	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
+	for (struct remote_range window; (window = next_window(scanner, range)).end; range.start = window.end) {
+		bool is_read = false;
+		for (remote_addr start = window.start; start < window.end;
+		     start = align_down(start, GRAPH_LINE_BYTES) + GRAPH_LINE_BYTES) {
+			const struct graph_line line =
+				skips_blocks ? graph_line(scanner->graph, start) : (struct graph_line){};
+			uint64_t bits = graph_bits(start, window.end) & ~(line.whole | line.tracked);
+			if (bits && !is_read)
+				read_window(scanner, window, words);
+			is_read |= bits != 0;
+			scanner->scanned_bytes += (uint64_t)__builtin_popcountll(bits) * GRAPH_WORD;
+			for (; bits; bits &= bits - 1) {
+				remote_addr at = align_down(start, GRAPH_LINE_BYTES) +
+						 (uint64_t)__builtin_ctzll(bits) * GRAPH_WORD;
+				uint32_t node = scanner_find(scanner, words[(at - window.start) / GRAPH_WORD]);
+				if (node != NO_NODE)
+					visit(data, at, node);
+			}
 		}
-		struct remote_range part = { range.start, MIN(range.end, scanner->window.end) };
-		scan_words(scanner, part, visit, data);
-		range.start = part.end;
 	}
 }
 
-/** One thread's share of the nodes. */
+static bool has_whole_words(const struct graph *graph, remote_addr page)
+{
+	for (remote_addr at = page; at < page + ARCH_PAGE_BYTES; at += GRAPH_LINE_BYTES)
+		if (graph_line(graph, at).whole)
+			return true;
+	return false;
+}
+
+/** The touched pages that have blocks in them, as ranges that one read takes. */
+static GArray *list_windows(const struct scanner *scanner)
+{
+	GArray *windows = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
+	struct remote_range range = scanner->graph->span;
+	for (struct remote_range touched; (touched = next_window(scanner, range)).end;
+	     range.start = touched.end) {
+		struct remote_range *last = NULL;
+		for (remote_addr page = touched.start; page < touched.end; page += ARCH_PAGE_BYTES) {
+			if (!has_whole_words(scanner->graph, page))
+				continue;
+			if (!last || page - last->end > GAP_BYTES) {
+				g_array_append_vals(windows, &(struct remote_range){ page, page }, 1);
+				last = &g_array_index(windows, struct remote_range, windows->len - 1);
+			}
+			last->end = page + ARCH_PAGE_BYTES;
+		}
+	}
+	return windows;
+}
+
+/** One thread's share of the windows, and of the nodes that start in them. */
 struct linker {
 	struct scanner scanner;
-	uint32_t first, end;
-	uint32_t current, unnumbered; /* the node that is being scanned, and the first with no @first_edge */
-	GArray *edges;
+	uint32_t first_node, unnumbered; /* the latter is the first that has no first edge yet */
+	struct segment edges;
+	size_t edge_count;
+	/* Pointers wait here for their lines to come into the cache. */
 	size_t count;
-	uint32_t sources[GRAPH_BATCH];
-	remote_addr pointers[GRAPH_BATCH];
+	struct {
+		remote_addr pointer;
+		uint32_t tile, source;
+	} batch[BATCH + 64];
 };
 
 struct linking {
 	const struct scanner *like;
+	const GArray *windows;
 	struct linker linkers[MAX_SHARES];
 };
 
-static void number_nodes(struct linker *linker, uint32_t end, uint32_t first_edge)
+static inline void number_nodes(struct linker *linker, uint32_t end, size_t first_edge)
 {
-	while (linker->unnumbered < end)
-		graph_node(linker->scanner.graph, linker->unnumbered++)->first_edge = first_edge;
+	uint32_t *first_edges = linker->scanner.graph->first_edges.base, node = linker->unnumbered;
+	while (node < end)
+		first_edges[node++] = (uint32_t)first_edge;
+	linker->unnumbered = node;
 }
 
-[[gnu::noinline]] static void add_edges(struct linker *linker)
+static void add_edges(struct linker *linker)
 {
-	uint32_t targets[GRAPH_BATCH], found = 0;
-	graph_find_all(linker->scanner.graph, linker->pointers, linker->count, targets);
+	size_t count = MIN(linker->edge_count, MAX_EDGES);
+	uint32_t *edges = segment_reserve(&linker->edges, (count + linker->count + 1) * sizeof *edges);
 	for (size_t i = 0; i < linker->count; i++) {
-		number_nodes(linker, linker->sources[i] + 1, linker->edges->len + found);
-		targets[found] = targets[i];
-		found += targets[found] != NO_NODE;
+		uint32_t source = linker->batch[i].source;
+		number_nodes(linker, source + 1, count);
+		uint32_t node = edges[count] =
+			find_in_tile(&linker->scanner, linker->batch[i].tile, linker->batch[i].pointer);
+		count += node != NO_NODE && node != source;
 	}
-	if (linker->edges->len < MAX_EDGES)
-		g_array_append_vals(linker->edges, targets, found);
+	linker->edge_count = count;
 	linker->count = 0;
 }
 
-static void note_pointer(void *data, remote_addr, remote_addr pointer)
+static inline void link_line(struct linker *linker, remote_addr start, const uint64_t *words)
 {
-	struct linker *linker = data;
-	linker->sources[linker->count] = linker->current;
-	linker->pointers[linker->count] = pointer;
-	if (++linker->count == GRAPH_BATCH)
+	const struct graph *graph = linker->scanner.graph;
+	const struct graph_line line = graph_line(graph, start);
+	const uint64_t lowest = graph->span.start, span_bytes = graph->span.end - lowest;
+	uint64_t bits = 0;
+#pragma GCC unroll 16
+	for (size_t i = 64; i-- > 0;)
+		bits += bits + (words[i] - lowest < span_bytes);
+	size_t count = linker->count;
+	for (bits &= line.whole; bits; bits &= bits - 1) {
+		size_t index = (size_t)__builtin_ctzll(bits);
+		uint32_t tile = graph_tile(graph, words[index]);
+		graph_prefetch(graph, tile, words[index]);
+		linker->batch[count].pointer = words[index];
+		linker->batch[count].tile = tile;
+		linker->batch[count].source = graph_node_at(&line, index * GRAPH_WORD);
+		count += tile != 0;
+	}
+	linker->scanner.scanned_bytes += (uint64_t)__builtin_popcountll(line.whole) * GRAPH_WORD;
+	linker->count = count;
+	if (count >= BATCH)
 		add_edges(linker);
 }
 
-[[gnu::flatten]] static void link_share(void *work, struct work_share share)
+static uint32_t nodes_before(const struct linking *linking, size_t window)
+{
+	const struct graph *graph = linking->like->graph;
+	return window == linking->windows->len
+		       ? graph->node_count
+		       : graph_line(graph, g_array_index(linking->windows, struct remote_range, window).start)
+				 .first_node;
+}
+
+static void link_share(void *work, struct work_share share)
 {
 	struct linking *linking = work;
-	struct graph *graph = linking->like->graph;
-	struct linker linker = { .first = (uint32_t)share_edge(share, graph_size(graph), 0),
-				 .end = (uint32_t)share_edge(share, graph_size(graph), 1),
-				 .edges = share.index ? g_array_new(FALSE, FALSE, sizeof(uint32_t))
-						      : graph->edges };
-	linker.unnumbered = linker.first;
-	scanner_init(&linker.scanner, linking->like->target, linking->like->residency, graph);
-	bulk_make_room(linker.edges, (share.index ? linker.end : graph_size(graph)) - linker.first);
-	for (uint32_t id = linker.first, last_near = 0; id < linker.end; id++) {
-		const struct graph_node *node = graph_node(graph, id);
-		// One read serves all the blocks that are close behind.
-		for (last_near = MAX(last_near, id);
-		     graph_node(graph, last_near + 1)->start - node->start < WINDOW_BYTES &&
-		     graph_node(graph, last_near + 1)->start - node_end(graph_node(graph, last_near)) <
-			     2ULL * ARCH_PAGE_BYTES;)
-			last_near++;
-		linker.current = id;
-		scanner_scan(&linker.scanner,
-			     (struct remote_range){ node->start, node->start + node->size_bytes },
-			     node_end(graph_node(graph, last_near)), note_pointer, &linker);
+	size_t first = share_edge(share, linking->windows->len, 0),
+	       end = share_edge(share, linking->windows->len, 1);
+	struct linker linker = { .scanner = *linking->like,
+				 .first_node = share.index ? nodes_before(linking, first) : 0 };
+	linker.unnumbered = linker.first_node;
+	linker.scanner.scanned_bytes = 0;
+	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
+	for (size_t i = first; i < end; i++) {
+		struct remote_range window = g_array_index(linking->windows, struct remote_range, i);
+		read_window(&linker.scanner, window, words);
+		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
+			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
 	}
 	add_edges(&linker);
-	number_nodes(&linker, linker.end, linker.edges->len);
+	number_nodes(&linker, nodes_before(linking, end), linker.edge_count);
+	// So that the next share's edges can be moved behind these, their last node gets edges to itself.
+	while (share.index + 1 < share.count && linker.edge_count % (HUGE_PAGE_BYTES / sizeof(uint32_t))) {
+		uint32_t *edges = segment_reserve(&linker.edges, ++linker.edge_count * sizeof *edges);
+		edges[linker.edge_count - 1] = linker.unnumbered - 1;
+	}
 	linking->linkers[share.index] = linker;
 }
 
-bool scanner_link_graph(const struct scanner *like)
+bool scanner_link(struct scanner *scanner)
 {
-	struct graph *graph = like->graph;
-	struct linking linking = { .like = like };
-	struct linker *linkers = linking.linkers;
-	unsigned count = helpers_share(like->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
+	struct graph *graph = scanner->graph;
+	uint32_t *first_edges =
+		segment_reserve(&graph->first_edges, (graph->node_count + 1ULL) * sizeof *first_edges);
+	g_autoptr(GArray) windows = list_windows(scanner);
+	struct linking linking = { .like = scanner, .windows = windows };
+	unsigned count = helpers_share(scanner->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
 				       link_share, &linking);
-	bool fits = true;
-	for (struct linker *linker = linkers; linker < linkers + count; linker++) {
-		scanner_clear(&linker->scanner);
-		g_autoptr(GArray) more = linker > linkers ? linker->edges : NULL;
-		fits &= graph->edges->len + (more ? more->len : 0) < MAX_EDGES;
-		for (uint32_t id = linker->first; more && id < linker->end; id++)
-			graph_node(graph, id)->first_edge += graph->edges->len;
-		if (more && fits)
-			g_array_append_vals(graph->edges, more->data, more->len);
+	size_t total = 0, before = 0;
+	for (unsigned i = 0; i < count; i++)
+		total += linking.linkers[i].edge_count;
+	segment_reserve(&graph->edges, (total + 1) * sizeof(uint32_t));
+	for (struct linker *linker = linking.linkers; linker < linking.linkers + count;
+	     before += linker++->edge_count) {
+		scanner->scanned_bytes += linker->scanner.scanned_bytes;
+		for (uint32_t node = linker->first_node, end = linker->unnumbered; before && node < end; node++)
+			first_edges[node] += (uint32_t)before;
+		segment_move(&linker->edges, linker->edge_count * sizeof(uint32_t),
+			     (uint32_t *)graph->edges.base + before);
 	}
-	graph_node(graph, graph_size(graph))->first_edge = graph->edges->len;
-	return fits;
+	first_edges[graph->node_count] = (uint32_t)total;
+	return total < MAX_EDGES;
 }

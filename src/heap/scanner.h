@@ -2,25 +2,34 @@
 #pragma once
 
 #include "heap/graph.h"
+#include "heap/live_table.h"
 #include "target/residency.h"
 
-/** Reads memory in order of address, skipping what was never touched. */
+/** It never reads a page that has not been touched. */
 struct scanner {
 	const struct target *target;
 	const struct residency *residency;
 	struct graph *graph;
-	uint64_t *words;
-	struct remote_range window;
-	uint64_t scanned_bytes; /* the graph gets them from scanner_clear() */
+	const struct live_table *live;
+	uint64_t scanned_bytes;
 };
 
-typedef void pointer_visitor(void *data, remote_addr at, remote_addr pointer);
+typedef void node_visitor(void *data, remote_addr at, uint32_t node);
 
-void scanner_init(struct scanner *scanner, const struct target *target, const struct residency *residency,
-		  struct graph *graph);
-void scanner_clear(struct scanner *scanner);
-/** Visits each aligned word of @range that may point into a node. It may read on up to @read_to. */
-void scanner_scan(struct scanner *scanner, struct remote_range range, remote_addr read_to,
-		  pointer_visitor *visit, void *data);
-/** Fills in the edges, on several threads. False if there are too many. */
-bool scanner_link_graph(const struct scanner *like);
+/** The node that has @address in it, or NO_NODE. */
+uint32_t scanner_find(const struct scanner *scanner, remote_addr address);
+/** Visits each aligned word of @range that points into a node; with @skips_blocks, only those outside all
+ * nodes. */
+void scanner_scan(struct scanner *scanner, struct remote_range range, bool skips_blocks, node_visitor *visit,
+		  void *data);
+/** Fills in the graph's edges, on several threads. False if there are too many. */
+bool scanner_link(struct scanner *scanner);
+
+/** The places at which the live table may have a block of the node at @start; empty if it has none. */
+static inline struct remote_range tracked_places(const struct graph *graph, remote_addr start)
+{
+	bool is_tracked = graph_line(graph, start).tracked & graph_bit(start);
+	return (struct remote_range){ start, start + (!is_tracked                  ? 0
+						      : graph->has_unaligned_block ? GRAPH_WORD
+										   : 1) };
+}

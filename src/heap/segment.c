@@ -1,5 +1,7 @@
 #include "heap/segment.h"
 
+#include "arch/arch.h"
+
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -37,6 +39,19 @@ void segment_shrink(struct segment *segment, size_t used_bytes)
 	size_t kept_bytes = (used_bytes / FIRST_BYTES + 1) * FIRST_BYTES;
 	if (kept_bytes < segment->size_bytes)
 		madvise((char *)segment->base + kept_bytes, segment->size_bytes - kept_bytes, MADV_DONTNEED);
+}
+
+void segment_move(struct segment *segment, size_t used_bytes, void *to)
+{
+	// The old place is unmapped in two parts, since another thread may map the first as soon as that has
+	// moved.
+	size_t moved_bytes = align_up(used_bytes, ARCH_PAGE_BYTES);
+	if (moved_bytes &&
+	    mremap(segment->base, moved_bytes, moved_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, to) == MAP_FAILED)
+		g_error("out of memory for a table of %zu bytes", used_bytes);
+	if (moved_bytes < segment->size_bytes)
+		munmap((char *)segment->base + moved_bytes, segment->size_bytes - moved_bytes);
+	*segment = (struct segment){};
 }
 
 void segment_free(struct segment *segment)

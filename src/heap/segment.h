@@ -16,6 +16,8 @@ void segment_grow(struct segment *segment, size_t size_bytes);
 struct segment segment_copy(const struct segment *segment, size_t used_bytes);
 /** Gives back the pages behind @used_bytes. */
 void segment_shrink(struct segment *segment, size_t used_bytes);
+/** Frees @segment, whose first @used_bytes go to the page boundary @to in another, with no copy. */
+void segment_move(struct segment *segment, size_t used_bytes, void *to);
 void segment_free(struct segment *segment);
 
 static inline void *segment_reserve(struct segment *segment, size_t size_bytes)

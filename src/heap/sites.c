@@ -98,12 +98,6 @@ void sites_change_all(struct heap *heap)
 	}
 }
 
-static uint64_t bytes_at_peak(const struct heap *heap, const struct site *site)
-{
-	return site->heap_peak_seen == heap->totals[site->heap].peak_bytes ? site->bytes_at_peak
-									   : site->live_bytes;
-}
-
 GArray *heap_top_sites(const struct heap *heap, size_t kind, enum site_counter counter, size_t count)
 {
 	GArray *top = g_array_new(FALSE, FALSE, sizeof(uint32_t));
@@ -114,7 +108,7 @@ GArray *heap_top_sites(const struct heap *heap, size_t kind, enum site_counter c
 		if (site->heap != kind)
 			continue;
 		uint64_t value = counter == SITE_LIVE_BYTES      ? site->live_bytes
-				 : counter == SITE_BYTES_AT_PEAK ? bytes_at_peak(heap, site)
+				 : counter == SITE_BYTES_AT_PEAK ? site_bytes_at_peak(site, &heap->totals[kind])
 								 : heap_site(heap, id).counters[counter];
 		if (value <= threshold)
 			continue;
@@ -148,7 +142,7 @@ struct site_view heap_site(const struct heap *heap, uint32_t id)
 			[SITE_LIVE_BLOCKS] = site->live_blocks,
 			[SITE_LIVE_BYTES] = site->live_bytes,
 			[SITE_PEAK_BYTES] = site->peak_bytes,
-			[SITE_BYTES_AT_PEAK] = bytes_at_peak(heap, site),
+			[SITE_BYTES_AT_PEAK] = site_bytes_at_peak(site, &heap->totals[site->heap]),
 			[SITE_TEMPORARY] = site->temporary,
 			[SITE_LIFETIME_MS] = site->lifetime_ms,
 			[SITE_OLDEST_MS] = cohort_at(heap, newest->newer)->born_ms,

@@ -84,6 +84,26 @@ TEST(a_busy_process_is_judged_after_it_has_been_let_go)
 	FINISH(weaver, 0);
 }
 
+static void assert_tangle_verdict(const char *output)
+{
+	json_t *report = REPORT(RECORDING);
+	assert_true(number_at(report, "totals.lost_blocks") > 10000);
+	assert_contains(output, text_of("lost %ld %ld\n", number_at(report, "totals.lost_blocks"),
+					number_at(report, "totals.lost_bytes")));
+}
+
+TEST(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself)
+{
+	const char *program = build("fixtures/tangle.c", PUPPET_BUILD);
+	assert_tangle_verdict(FINISH(MEMSPY_RUN("--leaks", program), 0)->out->str);
+	struct process *tangle = puppet_ready(START(program, "wait"));
+	struct process *spy = memspy_attach(tangle->pid, "--leaks");
+	process_send(tangle, "");
+	process_expect(tangle, "done");
+	memspy_detach(spy);
+	assert_tangle_verdict(FINISH(tangle, 0)->out->str);
+}
+
 TEST(an_allocators_own_pointers_hide_no_leak)
 {
 	static const char *const builds[] = { PUPPET_BUILD,
@@ -251,6 +271,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
 		CASE(a_busy_process_is_judged_after_it_has_been_let_go),
+		CASE(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself),
 		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
 		CASES_FOR_BOTH_PROBES(suppressions_read_as_people_save_them),

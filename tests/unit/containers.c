@@ -1,13 +1,12 @@
 /* The hand-written containers, against GLib's. */
-#include "heap/graph.h"
 #include "heap/live_table.h"
 #include "heap/range_set.h"
+#include "heap/scanner.h"
 #include "heap/stack_tree.h"
 #include "support/support.h"
 
 static void assert_holds(struct live_table *table, GHashTable *expected)
 {
-	assert_int_equal(live_table_blocks_before(table, LIVE_DIRECTORY_SIZE), g_hash_table_size(expected));
 	GHashTableIter iter;
 	g_hash_table_iter_init(&iter, expected);
 	for (void *address, *size; g_hash_table_iter_next(&iter, &address, &size);) {
@@ -141,35 +140,120 @@ TEST(a_range_set_is_an_array_of_owners)
 	}
 }
 
+enum { GRAPH_BLOCKS = 3000 };
+
+struct test_block {
+	remote_addr start;
+	uint64_t size_bytes;
+	bool is_tracked, is_removed;
+};
+
+/** In order of address. Some touch each other, and some cover whole tiles or regions. */
+static void make_blocks(GRand *random, struct test_block *blocks, bool has_unaligned)
+{
+	remote_addr at = 0x7e00ffff0000;
+	for (struct test_block *block = blocks; block < blocks + GRAPH_BLOCKS; block++) {
+		int kind = g_rand_int_range(random, 0, 4),
+		    least_shift = g_rand_int_range(random, 0, 300) ? 15 : 2;
+		at += g_rand_boolean(random)
+			      ? 0
+			      : align_up(g_rand_int(random) >> g_rand_int_range(random, 8, 32), 8);
+		*block = (struct test_block){ at,
+					      g_rand_int(random) >> g_rand_int_range(random, least_shift, 32),
+					      kind < 2, kind == 2 };
+		if (!block->is_tracked)
+			block->size_bytes = align_up(block->size_bytes + 1, 8);
+		block->start += kind == 1 && has_unaligned && g_rand_int_range(random, 0, 8) == 0 ? 3 : 0;
+		at = align_up(block->start + MAX(block->size_bytes, 1), 8);
+	}
+}
+
+static void fill_graph(struct graph *graph, struct live_table *live, const struct test_block *blocks)
+{
+	// An allocator's reader finds all of them, to the end of their last words.
+	for (int pass = 0; pass < 3; pass++) {
+		for (size_t i = 0; i < GRAPH_BLOCKS; i++) {
+			struct test_block block = blocks[i * 7 % GRAPH_BLOCKS];
+			remote_addr start = align_down(block.start, 8),
+				    end = align_up(block.start + MAX(block.size_bytes, 1), 8);
+			if (pass == 0)
+				graph_add_older(graph, start, end - start, 1);
+			if (pass == 1 && (block.is_removed || block.is_tracked))
+				graph_remove(graph,
+					     (struct remote_range){ block.start + block.size_bytes / 2,
+								    block.start + block.size_bytes / 2 + 1 });
+			if (pass == 2 && block.is_tracked) {
+				assert_true(graph_add_tracked(graph, block.start, block.size_bytes));
+				live_table_put(live, block.start, (struct live_block){ block.size_bytes, 1 });
+			}
+		}
+	}
+	assert_false(graph_add_tracked(graph, 1ULL << 46, 1ULL << 46));
+	assert_true(graph_number(graph));
+}
+
 TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
 {
-	enum { BLOCKS = 3000 };
-	static struct graph_node blocks[BLOCKS];
+	static struct test_block blocks[GRAPH_BLOCKS + 1];
 	for (guint32 seed = 0; seed < 10; seed++) {
 		g_autoptr(GRand) random = g_rand_new_with_seed(seed);
 		struct graph graph;
+		struct live_table live;
+		const struct scanner scanner = { .graph = &graph, .live = &live };
 		graph_init(&graph);
-		for (remote_addr i = 0, at = 0x7f00ffff0000; i < BLOCKS; at += blocks[i++].size_bytes + 1) {
-			at += g_rand_int(random) >> g_rand_int_range(random, 8, 32);
-			blocks[i] = (struct graph_node){
-				at, 1 + (g_rand_int(random) >> g_rand_int_range(random, 10, 32)), 1, 0
-			};
+		live_table_init(&live, LIVE_SHARD_BITS);
+		make_blocks(random, blocks, seed % 2);
+		fill_graph(&graph, &live, blocks);
+		uint32_t count = 0;
+		for (const struct test_block *block = blocks; block < blocks + GRAPH_BLOCKS; block++) {
+			uint32_t node = block->is_removed ? NO_NODE : count++;
+			remote_addr end = block->start + MAX(block->size_bytes, 1);
+			assert_int_equal(scanner_find(&scanner, block->start), node);
+			assert_int_equal(scanner_find(&scanner, block->start + block->size_bytes / 3), node);
+			assert_int_equal(scanner_find(&scanner, end - 1), node);
+			if (end != block[1].start)
+				assert_int_equal(scanner_find(&scanner, end), NO_NODE);
+			if (node != NO_NODE)
+				assert_int_equal(graph_node_start(&graph, node), align_down(block->start, 8));
 		}
-		for (size_t i = 0; i < BLOCKS; i++)
-			*graph_extend(&graph, 1) = graph_new_node(blocks[i * 7 % BLOCKS].start,
-								  blocks[i * 7 % BLOCKS].size_bytes, 1);
-		graph_arrange(&graph);
-		for (uint32_t i = 0; i < BLOCKS; i++) {
-			assert_int_equal(graph_find(&graph, blocks[i].start), i);
-			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes - 1), i);
-			assert_int_equal(graph_find(&graph, blocks[i].start + blocks[i].size_bytes), NO_NODE);
-			uint32_t found[3], wanted[] = { i, NO_NODE, 0 };
-			graph_find_all(&graph,
-				       (remote_addr[]){ blocks[i].start + blocks[i].size_bytes / 2,
-							blocks[i].start - 1, blocks[0].start },
-				       3, found);
-			assert_memory_equal(found, wanted, sizeof found);
-		}
+		assert_int_equal(graph.node_count, count);
+		live_table_clear(&live);
+		graph_clear(&graph);
+	}
+}
+
+TEST(two_unaligned_blocks_can_share_a_word)
+{
+	struct graph graph;
+	struct live_table live;
+	graph_init(&graph);
+	live_table_init(&live, LIVE_SHARD_BITS);
+	enum { START = 0x10000, SIZE = 21, COUNT = 50 };
+	for (remote_addr at = START; at < START + COUNT * SIZE; at += SIZE) {
+		graph_add_tracked(&graph, at, SIZE);
+		live_table_put(&live, at, (struct live_block){ SIZE, 1 });
+	}
+	assert_true(graph_number(&graph));
+	for (uint32_t offset = 0; offset <= COUNT * SIZE; offset++)
+		assert_int_equal(
+			scanner_find(&(struct scanner){ .graph = &graph, .live = &live }, START + offset),
+			offset < COUNT * SIZE ? offset / SIZE : NO_NODE);
+	live_table_clear(&live);
+	graph_clear(&graph);
+}
+
+TEST(older_blocks_side_by_side_are_a_node_each)
+{
+	for (uint64_t size_bytes = 8; size_bytes < 100000; size_bytes = align_up(size_bytes * 3 / 2, 8)) {
+		enum { START = 0xfffff00, COUNT = 300 };
+		struct graph graph;
+		graph_init(&graph);
+		graph_add_older(&graph, START, size_bytes, COUNT);
+		assert_true(graph_number(&graph));
+		for (uint32_t i = 0; i <= COUNT; i++)
+			assert_int_equal(scanner_find(&(struct scanner){ .graph = &graph },
+						      START + (i + 1) * size_bytes - 1),
+					 i < COUNT ? i : NO_NODE);
 		graph_clear(&graph);
 	}
 }
@@ -182,6 +266,8 @@ int main(void)
 		CASE(bulk_sorts_agree_with_a_merge_sort),
 		CASE(a_range_set_is_an_array_of_owners),
 		CASE(the_graph_finds_each_block_by_its_edges_and_no_gap),
+		CASE(two_unaligned_blocks_can_share_a_word),
+		CASE(older_blocks_side_by_side_are_a_node_each),
 	};
 	return RUN_CASES(cases);
 }
