@@ -13,6 +13,7 @@ struct walk {
 	uint8_t *bytes;
 	struct remote_range window;
 	size_t read_bytes;
+	remote_addr fast_chunk; /* the last one taken from the row's list */
 	guint next_fast;
 	struct remote_range run; /* of chunks that are all in use, or all free */
 	bool run_is_free;
@@ -81,9 +82,11 @@ static void end_run(struct walk *walk, remote_addr next_start)
 static bool is_in_fast_bin(struct walk *walk, remote_addr chunk)
 {
 	const GArray *fast = walk->row->fast;
-	while (walk->next_fast < fast->len && g_array_index(fast, remote_addr, walk->next_fast) < chunk)
-		walk->next_fast++;
-	return walk->next_fast < fast->len && g_array_index(fast, remote_addr, walk->next_fast) == chunk;
+	while (walk->fast_chunk < chunk)
+		walk->fast_chunk = walk->next_fast < fast->len
+					   ? g_array_index(fast, remote_addr, walk->next_fast++)
+					   : UINT64_MAX;
+	return walk->fast_chunk == chunk;
 }
 
 static void add_chunk(struct walk *walk, struct remote_range chunk, bool is_free, GArray *caches)

@@ -15,6 +15,7 @@ void graph_init(struct graph *graph)
 	*graph = (struct graph){ .regions = g_new0(struct graph_region, ADDRESS_LIMIT / REGION_BYTES),
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
+				 .more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges)),
 				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
 	// These stay empty, for the tiles that have no block.
 	segment_reserve(&graph->lines, sizeof(struct graph_line[GRAPH_TILE_LINES]));
@@ -28,7 +29,8 @@ void graph_clear(struct graph *graph)
 	g_array_unref(graph->used_regions);
 	g_array_unref(graph->starting_tiles);
 	segment_free(&graph->lines);
-	segment_free(&graph->first_edges);
+	segment_free(&graph->edge_counts);
+	g_array_unref(graph->more_edges);
 	segment_free(&graph->edges);
 }
 

@@ -38,6 +38,10 @@ struct graph_region {
 	bool is_used;
 };
 
+struct more_edges {
+	uint32_t node, count;
+};
+
 struct graph {
 	struct graph_region *regions;
 	GArray *used_regions; /* uint64_t */
@@ -48,8 +52,10 @@ struct graph {
 	uint32_t node_count;
 	struct remote_range span;
 	GArray *starting_tiles;
-	/* From scanner_link() on. A node's edges end where the next one's start. */
-	struct segment first_edges, edges; /* uint32_t */
+	/* From scanner_link() on. */
+	struct segment edges; /* uint32_t: where they lead, in the order of the nodes that they come from */
+	struct segment edge_counts; /* uint8_t, for each node */
+	GArray *more_edges;         /* what those leave out, in order of node */
 };
 
 void graph_init(struct graph *graph);

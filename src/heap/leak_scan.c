@@ -75,6 +75,7 @@ void leak_scan_free(struct leak_scan *scan)
 	graph_clear(&scan->graph);
 	g_array_unref(scan->roots);
 	g_free(scan->fates);
+	g_free(scan->first_edges);
 	g_array_unref(scan->examples);
 	g_clear_pointer(&scan->top_sites, g_array_unref);
 	g_free(scan);

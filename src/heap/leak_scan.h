@@ -27,6 +27,7 @@ struct leak_scan {
 	GArray *top_sites;
 	GArray *examples;
 	uint64_t *fates;
+	uint32_t *first_edges; /* a node's edges end where the next one's start */
 	struct root next_root;
 	enum scan_moment moment;
 	const struct leak_client *client;

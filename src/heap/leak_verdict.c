@@ -22,11 +22,28 @@ static void count_step(struct leak_scan *scan)
 		scan->is_void = !scan->client->keep_up(scan->client->data);
 }
 
+/** This takes more fresh memory than the process should wait for. */
+static void index_edges(struct leak_scan *scan)
+{
+	const struct graph *graph = &scan->graph;
+	const uint8_t *counts = graph->edge_counts.base;
+	uint32_t *first_edges = scan->first_edges = g_new(uint32_t, graph->node_count + 1), total = 0;
+	bulk_prefer_huge_block(first_edges);
+	g_array_append_vals(graph->more_edges, &(struct more_edges){ NO_NODE, 0 }, 1);
+	const struct more_edges *more = (const struct more_edges *)graph->more_edges->data;
+	for (uint32_t node = 0; node <= graph->node_count; node++) {
+		count_step(scan);
+		first_edges[node] = total;
+		for (total += counts[node]; more->node == node; more++)
+			total += more->count;
+	}
+}
+
 /** Gives @fate to all that the first @count nodes in @queue lead to and that is lost so far, but for @spared.
  * Adds those to the queue, and returns its length. */
 static size_t spread(struct leak_scan *scan, struct visit *queue, size_t count, enum fate fate, uint32_t spared)
 {
-	const uint32_t *edges = scan->graph.edges.base, *first_edges = scan->graph.first_edges.base;
+	const uint32_t *edges = scan->graph.edges.base, *first_edges = scan->first_edges;
 	uint64_t *fates = scan->fates;
 	for (size_t at = 0, edge = 0, end = 0; (at < count || edge < end) && !scan->is_void;) {
 		// The first loop only starts the cache misses, so that they overlap.
@@ -214,6 +231,7 @@ static void count_block(void *data, uint32_t node, uint32_t site, uint64_t size_
 struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, const struct leak_client *client)
 {
 	scan->client = client;
+	index_edges(scan);
 	g_autofree struct visit *queue = g_new(struct visit, scan->graph.node_count + 1);
 	bulk_prefer_huge_block(queue);
 	g_autofree struct loss *losses = g_new0(struct loss, heap->site_count);

@@ -118,12 +118,14 @@ static GArray *list_windows(const struct scanner *scanner)
 /** One thread's share of the windows, and of the nodes that start in them. */
 struct linker {
 	struct scanner scanner;
-	uint32_t first_node, unnumbered; /* the latter is the first that has no first edge yet */
+	uint32_t first_node;
+	uint8_t carried_count; /* for the node before that, which starts in another share */
+	GArray *more_edges;
 	struct segment edges;
 	size_t edge_count;
 	/* Pointers wait here for their lines to come into the cache. */
 	size_t count;
-	struct {
+	struct candidate {
 		remote_addr pointer;
 		uint32_t tile, source;
 	} batch[BATCH + 64];
@@ -135,24 +137,26 @@ struct linking {
 	struct linker linkers[MAX_SHARES];
 };
 
-static inline void number_nodes(struct linker *linker, uint32_t end, size_t first_edge)
+static void note_more_edges(struct linker *linker, uint32_t node, size_t count)
 {
-	uint32_t *first_edges = linker->scanner.graph->first_edges.base, node = linker->unnumbered;
-	while (node < end)
-		first_edges[node++] = (uint32_t)first_edge;
-	linker->unnumbered = node;
+	g_array_append_vals(linker->more_edges, &(struct more_edges){ node, (uint32_t)count }, count > 0);
 }
 
 static void add_edges(struct linker *linker)
 {
 	size_t count = MIN(linker->edge_count, MAX_EDGES);
 	uint32_t *edges = segment_reserve(&linker->edges, (count + linker->count + 1) * sizeof *edges);
-	for (size_t i = 0; i < linker->count; i++) {
-		uint32_t source = linker->batch[i].source;
-		number_nodes(linker, source + 1, count);
-		uint32_t node = edges[count] =
-			find_in_tile(&linker->scanner, linker->batch[i].tile, linker->batch[i].pointer);
-		count += node != NO_NODE && node != source;
+	uint8_t *counts = linker->scanner.graph->edge_counts.base;
+	for (const struct candidate *next = linker->batch, *end = next + linker->count; next < end; next++) {
+		uint32_t source = next->source,
+			 node = edges[count] = find_in_tile(&linker->scanner, next->tile, next->pointer);
+		uint8_t *own = source < linker->first_node ? &linker->carried_count : &counts[source];
+		bool is_edge = (node != NO_NODE) & (node != source);
+		count += is_edge;
+		if (G_UNLIKELY((*own += is_edge) == UINT8_MAX)) {
+			note_more_edges(linker, source, UINT8_MAX);
+			*own = 0;
+		}
 	}
 	linker->edge_count = count;
 	linker->count = 0;
@@ -199,7 +203,7 @@ static void link_share(void *work, struct work_share share)
 	       end = share_edge(share, linking->windows->len, 1);
 	struct linker linker = { .scanner = *linking->like,
 				 .first_node = share.index ? nodes_before(linking, first) : 0 };
-	linker.unnumbered = linker.first_node;
+	linker.more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges));
 	linker.scanner.scanned_bytes = 0;
 	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
 	for (size_t i = first; i < end; i++) {
@@ -209,20 +213,25 @@ static void link_share(void *work, struct work_share share)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
 	}
 	add_edges(&linker);
-	number_nodes(&linker, nodes_before(linking, end), linker.edge_count);
-	// So that the next share's edges can be moved behind these, their last node gets edges to itself.
-	while (share.index + 1 < share.count && linker.edge_count % (HUGE_PAGE_BYTES / sizeof(uint32_t))) {
-		uint32_t *edges = segment_reserve(&linker.edges, ++linker.edge_count * sizeof *edges);
-		edges[linker.edge_count - 1] = linker.unnumbered - 1;
-	}
+	g_array_prepend_vals(linker.more_edges,
+			     &(struct more_edges){ linker.first_node - 1, linker.carried_count },
+			     linker.carried_count > 0);
+	// So that the next share's edges can be moved behind these, the last node gets edges to itself.
+	uint32_t last = nodes_before(linking, end) - 1;
+	size_t padded = share.index + 1 < share.count
+				? align_up(linker.edge_count, HUGE_PAGE_BYTES / sizeof last)
+				: linker.edge_count;
+	note_more_edges(&linker, last, padded - linker.edge_count);
+	for (uint32_t *edges = segment_reserve(&linker.edges, padded * sizeof last);
+	     linker.edge_count < padded;)
+		edges[linker.edge_count++] = last;
 	linking->linkers[share.index] = linker;
 }
 
 bool scanner_link(struct scanner *scanner)
 {
 	struct graph *graph = scanner->graph;
-	uint32_t *first_edges =
-		segment_reserve(&graph->first_edges, (graph->node_count + 1ULL) * sizeof *first_edges);
+	segment_reserve(&graph->edge_counts, graph->node_count + 1ULL);
 	g_autoptr(GArray) windows = list_windows(scanner);
 	struct linking linking = { .like = scanner, .windows = windows };
 	unsigned count = helpers_share(scanner->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
@@ -234,11 +243,10 @@ bool scanner_link(struct scanner *scanner)
 	for (struct linker *linker = linking.linkers; linker < linking.linkers + count;
 	     before += linker++->edge_count) {
 		scanner->scanned_bytes += linker->scanner.scanned_bytes;
-		for (uint32_t node = linker->first_node, end = linker->unnumbered; before && node < end; node++)
-			first_edges[node] += (uint32_t)before;
+		g_array_append_vals(graph->more_edges, linker->more_edges->data, linker->more_edges->len);
+		g_array_unref(linker->more_edges);
 		segment_move(&linker->edges, linker->edge_count * sizeof(uint32_t),
 			     (uint32_t *)graph->edges.base + before);
 	}
-	first_edges[graph->node_count] = (uint32_t)total;
 	return total < MAX_EDGES;
 }
