@@ -103,9 +103,10 @@ static inline struct graph_line graph_line(const struct graph *graph, remote_add
 	return graph_line_of(graph, graph_tile(graph, address), address);
 }
 
-static inline void graph_prefetch(const struct graph *graph, uint32_t tile, remote_addr address)
+/** What to fetch before the line at @address is used. */
+static inline const void *graph_line_place(const struct graph *graph, uint32_t tile, remote_addr address)
 {
-	arch_prefetch_for_write(graph_line_in(graph, tile < GRAPH_WITHIN ? tile : 0, address));
+	return graph_line_in(graph, tile < GRAPH_WITHIN ? tile : 0, address);
 }
 
 static inline uint64_t graph_bit(remote_addr address)

@@ -94,8 +94,8 @@ static bool next_batch(const struct graph *graph, const struct live_table *table
 	for (size_t i = 0; i < found; i++) {
 		remote_addr start = batch[i].address;
 		uint32_t tile = graph_tile(graph, start);
-		graph_prefetch(graph, tile, start);
-		graph_prefetch(graph, tile, start + batch[i].size_low);
+		arch_prefetch_for_write(graph_line_place(graph, tile, start));
+		arch_prefetch_for_write(graph_line_place(graph, tile, start + batch[i].size_low));
 	}
 	*count = found;
 	return entries;

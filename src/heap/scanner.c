@@ -175,7 +175,7 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 	for (bits &= line.whole; bits; bits &= bits - 1) {
 		size_t index = (size_t)__builtin_ctzll(bits);
 		uint32_t tile = graph_tile(graph, words[index]);
-		graph_prefetch(graph, tile, words[index]);
+		__builtin_prefetch(graph_line_place(graph, tile, words[index]));
 		linker->batch[count].pointer = words[index];
 		linker->batch[count].tile = tile;
 		linker->batch[count].source = graph_node_at(&line, index * GRAPH_WORD);

@@ -5,7 +5,7 @@ import subprocess as sp
 import time
 from pathlib import Path
 
-from timing import HERE, MEMSPY, built, cpu_seconds, medians, redis, report, row, run, running, table, traced, wait_until, workloads
+from timing import HERE, MEMSPY, Cost, built, cost, cpu_seconds, medians, redis, report, row, run, running, table, traced, wait_until, workloads
 
 FORMATS = ("text", "json", "pprof", "folded", "flamegraph", "html", "massif", "jeprof", "trace")
 TMUX = ("tmux", "-f", "/dev/null", "-u", "-S", "tmux.sock")
@@ -26,25 +26,46 @@ def reports():
         columns.append(medians(*commands.values()))
     table("command", *programs)
     for name, *costs in zip(commands, *columns):
-        row(name, *(f"{cost.wall * 1000:.0f} ms" for cost in costs))
+        row(name, *(f"{spent.wall * 1000:.0f} ms" for spent in costs))
 
 
 def readings():
-    table("1 GiB heap", "snapshot takes", "of that, reading", "its memory", "pause of a leak scan")
-
-    def pause(argv):
-        pauses = [run(*traced(argv, "--leaks")) and report()["leaks"]["pause_ms"] for _ in range(3)]
-        return f"{statistics.median(pauses):.0f} ms (at most {max(pauses):.0f})"
-
+    table("1 GiB heap", "snapshot takes", "of that, reading", "its memory")
     for allocator, options in (("glibc", ()), ("jemalloc", ("-ljemalloc",))):
         for size in (128, 16000):
-            argv = [built(HERE / "workloads/hoard.c", *options), 2**30 // size, size]
-            with running(*argv, "wait", stdout=sp.PIPE) as target:
+            with running(built(HERE / "workloads/hoard.c", *options), 2**30 // size, size, "wait", stdout=sp.PIPE) as target:
                 target.stdout.readline()
-                (cost,) = medians([MEMSPY, "snapshot", target.pid])
+                (spent,) = medians([MEMSPY, "snapshot", target.pid])
                 reading = json.loads(run(MEMSPY, "snapshot", "--format=json", target.pid).stdout)["rss"]["reading_ms"]
-            row(f"{allocator}, blocks of {size} B", f"{cost.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{cost.mib:.0f} MiB", pause(argv))
-    row("glibc, blocks of 128 B linked at random", "", "", "", pause([built(HERE.parent / "fixtures/weaver.c"), 2**22]))
+            row(f"{allocator}, blocks of {size} B", f"{spent.wall * 1000:.0f} ms", f"{reading:.0f} ms", f"{spent.mib:.0f} MiB")
+
+
+def scan_cost(command, runs):
+    """The median Cost of a command that scans once, and its median pause with the range."""
+    costs, pauses = zip(*((cost(command), report()["leaks"]["pause_ms"]) for _ in range(runs)))
+    return Cost(*map(statistics.median, zip(*costs))), f"{statistics.median(pauses):.0f} ms ({min(pauses):.0f} to {max(pauses):.0f})"
+
+
+def scans():
+    table("heap", "RSS", "pause after an attach", "whole command", "its memory", "pause if recorded from the start")
+
+    def scan(name, pid, argv=None):
+        spent, pause = scan_cost([MEMSPY, "attach", "--batch", "--leaks", "--duration=10ms", "-o", "run.memspy", pid], 5)
+        rss = report()["rss"]["program_bytes"]
+        row(name, f"{rss / 2**30:.2f} GiB", pause, f"{spent.wall:.1f} s", f"{spent.mib:.0f} MiB", scan_cost(traced(argv, "--leaks"), 3)[1] if argv else "")
+
+    with redis(options=("--enable-debug-command", "yes")) as server:
+        run("redis-cli", "-s", "redis.sock", "debug", "populate", 9600000, "key", 20)
+        scan("redis, 9.6 million keys", server.pid)
+    hoard, scatter = built(HERE / "workloads/hoard.c"), built(HERE / "workloads/scatter.c")
+    table_of_lists = "import signal; d = {str(i): [i, i / 2, f'x{i}'] for i in range(3000000)}; print(flush=True); signal.pause()"
+    programs = {"python, 3 million lists in a dict": ["/usr/bin/python3", "-c", table_of_lists]}
+    programs |= {f"blocks of {size} B in a list": [hoard, 2**30 // ((size + 23) // 16 * 16), size] for size in (16000, 128, 56, 24)}
+    programs |= {f"blocks of {size} B with {links} random pointers": [scatter, 2**30 // (size + 16), size, links] for size, links in ((128, 2), (32, 2), (512, 64))}
+    for name, argv in programs.items():
+        with running(*argv, "wait", stdout=sp.PIPE) as target:
+            target.stdout.readline()
+            scan(name, target.pid, argv if argv[0] in (hoard, scatter) else None)
 
 
 def until_shown(text, *command):
@@ -86,4 +107,4 @@ def dashboard():
         row("key `t` straight after the first `2`, until the tree or its progress", f"{until_shown(' tree', 'send-keys', 't'):.0f} ms")
 
 
-SECTIONS = (reports, readings, dashboard)
+SECTIONS = (reports, readings, scans, dashboard)

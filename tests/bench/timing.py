@@ -130,8 +130,8 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def redis(*prefix, socket="redis.sock"):
-    with running(*prefix, "redis-server", "--port", 0, "--unixsocket", socket, "--save", "") as server:
+def redis(*prefix, socket="redis.sock", options=()):
+    with running(*prefix, "redis-server", "--port", 0, "--unixsocket", socket, "--save", "", *options) as server:
         wait_until(lambda: run("redis-cli", "-s", socket, "ping", check=False).stdout == "PONG\n")
         yield server
 
