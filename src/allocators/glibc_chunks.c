@@ -11,6 +11,7 @@ struct walk {
 	struct reading *reading;
 	const struct chunk_row *row;
 	uint8_t *bytes;
+	struct size_class *classes; /* the arena's */
 	struct remote_range window;
 	size_t read_bytes;
 	remote_addr fast_chunk; /* the last one taken from the row's list */
@@ -98,7 +99,7 @@ static void add_chunk(struct walk *walk, struct remote_range chunk, bool is_free
 	if (is_free)
 		return;
 	uint64_t size_bytes = chunk.end - chunk.start;
-	struct size_class *class = arena_class(walk->row->arena, size_bytes);
+	struct size_class *class = &walk->classes[class_index(size_bytes)];
 	class->blocks++;
 	class->live_bytes += size_bytes;
 	if (size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES)
@@ -136,7 +137,11 @@ static remote_addr find_the_thread_again(struct walk *walk, remote_addr chunk)
 void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GArray *caches)
 {
 	g_autofree uint8_t *bytes = g_malloc(WINDOW_BYTES);
-	struct walk walk = { reading, row, bytes, .read_bytes = ARCH_PAGE_BYTES,
+	struct walk walk = { reading,
+			     row,
+			     bytes,
+			     arena_class(row->arena, 0),
+			     .read_bytes = ARCH_PAGE_BYTES,
 			     .run = { row->range.start, row->range.start } };
 	remote_addr chunk = row->range.start, end = row_end(row);
 	for (uint64_t field = size_field(&walk, chunk); chunk < end;) {

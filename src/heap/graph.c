@@ -1,5 +1,7 @@
 #include "heap/graph.h"
 
+#include "target/helper.h"
+
 #include <stdckdint.h>
 
 static constexpr uint64_t REGION_BYTES = 1ULL << GRAPH_REGION_BITS;
@@ -222,4 +224,36 @@ remote_addr graph_node_start(const struct graph *graph, uint32_t node)
 	for (uint32_t before = lines[index].first_node; before < node; before++)
 		starts &= starts - 1;
 	return tile->address + index * GRAPH_LINE_BYTES + (uint64_t)__builtin_ctzll(starts) * GRAPH_WORD;
+}
+
+struct settling {
+	const struct graph *graph;
+	uint32_t *edges;
+	size_t count;
+};
+
+static void settle_share(void *work, struct work_share share)
+{
+	enum { EDGES_AHEAD = 24 };
+	const struct settling *settling = work;
+	const struct graph_line *lines = settling->graph->lines.base;
+	uint32_t *edges = settling->edges, nowhere = settling->graph->node_count;
+	for (size_t at = share_edge(share, settling->count, 0), end = share_edge(share, settling->count, 1);
+	     at < end; at++) {
+		uint32_t ahead = edges[MIN(at + EDGES_AHEAD, end - 1)];
+		__builtin_prefetch(&lines[ahead < GRAPH_UNSETTLED ? 0 : (ahead - GRAPH_UNSETTLED) / 64]);
+		if (edges[at] < GRAPH_UNSETTLED)
+			continue;
+		const struct graph_line *line = &lines[(edges[at] - GRAPH_UNSETTLED) / 64];
+		remote_addr word = (remote_addr)edges[at] * GRAPH_WORD;
+		edges[at] =
+			(line->whole | line->tracked) & graph_bit(word) ? graph_node_at(line, word) : nowhere;
+	}
+}
+
+void graph_settle_edges(struct graph *graph, size_t first, size_t end)
+{
+	enum { LEAST_SHARE_EDGES = 1 << 16 };
+	helpers_share((end - first) / LEAST_SHARE_EDGES, settle_share,
+		      &(struct settling){ graph, (uint32_t *)graph->edges.base + first, end - first });
 }

@@ -38,6 +38,9 @@ struct graph_region {
 	bool is_used;
 };
 
+/** With this, an edge is the number of a bit among all lines, until graph_settle_edges(). */
+static constexpr uint32_t GRAPH_UNSETTLED = 1U << 31;
+
 struct more_edges {
 	uint32_t node, count;
 };
@@ -54,6 +57,7 @@ struct graph {
 	GArray *starting_tiles;
 	/* From scanner_link() on. */
 	struct segment edges; /* uint32_t: where they lead, in the order of the nodes that they come from */
+	size_t edge_count;
 	struct segment edge_counts; /* uint8_t, for each node */
 	GArray *more_edges;         /* what those leave out, in order of node */
 };
@@ -72,6 +76,10 @@ void graph_remove(struct graph *graph, struct remote_range range);
 bool graph_number(struct graph *graph);
 /** The first word of @node. */
 remote_addr graph_node_start(const struct graph *graph, uint32_t node);
+
+/** Turns the edges from @first to @end into nodes, on several threads. One that leads to no block becomes the
+ * number of nodes. */
+void graph_settle_edges(struct graph *graph, size_t first, size_t end);
 
 /** @address must be below 2^47. */
 static inline uint32_t graph_tile(const struct graph *graph, remote_addr address)

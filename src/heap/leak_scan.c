@@ -7,7 +7,7 @@
 #include <string.h>
 
 /** A site's path leads to the nearest of so many of its blocks. */
-enum { EXAMPLES_OF_SITE = 4096, ENTRIES_IN_BATCH = 128, ROWS_IN_PARCEL = 4096 };
+enum { EXAMPLES_OF_SITE = 4096, ENTRIES_IN_BATCH = 128, ROWS_IN_PARCEL = 2048 };
 
 struct older_blocks {
 	remote_addr start;

@@ -4,6 +4,7 @@
 
 enum {
 	STEPS_BETWEEN_BREAKS = 1 << 12,
+	EDGES_BETWEEN_BREAKS = 1 << 20,
 	NODES_AHEAD = 24,
 	EDGES_AHEAD = 12,
 	SPREAD_BATCH = 128,
@@ -16,16 +17,28 @@ struct visit {
 	uint32_t from; /* a place in the same queue */
 };
 
-static void count_step(struct leak_scan *scan)
+static void take_break(struct leak_scan *scan)
 {
-	if (++scan->steps % STEPS_BETWEEN_BREAKS == 0 && scan->client->keep_up && !scan->is_void)
+	if (scan->client->keep_up && !scan->is_void)
 		scan->is_void = !scan->client->keep_up(scan->client->data);
 }
 
-/** This takes more fresh memory than the process should wait for. */
+static void count_step(struct leak_scan *scan)
+{
+	if (++scan->steps % STEPS_BETWEEN_BREAKS == 0)
+		take_break(scan);
+}
+
+/** What the process need not wait for. */
 static void index_edges(struct leak_scan *scan)
 {
-	const struct graph *graph = &scan->graph;
+	struct graph *graph = &scan->graph;
+	for (size_t first = 0; first < graph->edge_count; first += EDGES_BETWEEN_BREAKS) {
+		graph_settle_edges(graph, first, MIN(first + EDGES_BETWEEN_BREAKS, graph->edge_count));
+		take_break(scan);
+	}
+	// Nothing is to follow the edges that lead nowhere.
+	fate_give(scan->fates, graph->node_count, FATE_REACHED);
 	const uint8_t *counts = graph->edge_counts.base;
 	uint32_t *first_edges = scan->first_edges = g_new(uint32_t, graph->node_count + 1), total = 0;
 	bulk_prefer_huge_block(first_edges);

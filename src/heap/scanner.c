@@ -2,6 +2,7 @@
 
 enum { WINDOW_BYTES = 256 << 10, GAP_BYTES = 2 * ARCH_PAGE_BYTES, LEAST_SHARE_BYTES = 16 << 20, BATCH = 128 };
 
+static constexpr uint32_t TILE_WORDS = GRAPH_TILE_BYTES / GRAPH_WORD;
 static constexpr uint64_t MAX_EDGES = 1 << 30;
 
 static bool is_in(const struct scanner *scanner, uint32_t node, remote_addr address)
@@ -118,6 +119,7 @@ static GArray *list_windows(const struct scanner *scanner)
 /** One thread's share of the windows, and of the nodes that start in them. */
 struct linker {
 	struct scanner scanner;
+	uint32_t waiting_tiles; /* see can_wait() */
 	uint32_t first_node;
 	uint8_t carried_count; /* for the node before that, which starts in another share */
 	GArray *more_edges;
@@ -142,14 +144,24 @@ static void note_more_edges(struct linker *linker, uint32_t node, size_t count)
 	g_array_append_vals(linker->more_edges, &(struct more_edges){ node, (uint32_t)count }, count > 0);
 }
 
+/** Whether its word alone tells the pointer's node. That cache miss can then be had after the pause. */
+static inline bool can_wait(const struct linker *linker, uint32_t tile, remote_addr pointer)
+{
+	return (tile < linker->waiting_tiles) & (pointer % GRAPH_WORD == 0);
+}
+
 static void add_edges(struct linker *linker)
 {
 	size_t count = MIN(linker->edge_count, MAX_EDGES);
 	uint32_t *edges = segment_reserve(&linker->edges, (count + linker->count + 1) * sizeof *edges);
 	uint8_t *counts = linker->scanner.graph->edge_counts.base;
 	for (const struct candidate *next = linker->batch, *end = next + linker->count; next < end; next++) {
-		uint32_t source = next->source,
-			 node = edges[count] = find_in_tile(&linker->scanner, next->tile, next->pointer);
+		uint32_t source = next->source, node = next->tile * TILE_WORDS +
+						       (uint32_t)(next->pointer / GRAPH_WORD % TILE_WORDS) +
+						       GRAPH_UNSETTLED;
+		if (!can_wait(linker, next->tile, next->pointer))
+			node = find_in_tile(&linker->scanner, next->tile, next->pointer);
+		edges[count] = node;
 		uint8_t *own = source < linker->first_node ? &linker->carried_count : &counts[source];
 		bool is_edge = (node != NO_NODE) & (node != source);
 		count += is_edge;
@@ -175,7 +187,8 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 	for (bits &= line.whole; bits; bits &= bits - 1) {
 		size_t index = (size_t)__builtin_ctzll(bits);
 		uint32_t tile = graph_tile(graph, words[index]);
-		__builtin_prefetch(graph_line_place(graph, tile, words[index]));
+		__builtin_prefetch(
+			graph_line_place(graph, can_wait(linker, tile, words[index]) ? 0 : tile, words[index]));
 		linker->batch[count].pointer = words[index];
 		linker->batch[count].tile = tile;
 		linker->batch[count].source = graph_node_at(&line, index * GRAPH_WORD);
@@ -204,6 +217,7 @@ static void link_share(void *work, struct work_share share)
 	struct linker linker = { .scanner = *linking->like,
 				 .first_node = share.index ? nodes_before(linking, first) : 0 };
 	linker.more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges));
+	linker.waiting_tiles = linker.scanner.graph->has_unaligned_block ? 0 : GRAPH_UNSETTLED / TILE_WORDS - 1;
 	linker.scanner.scanned_bytes = 0;
 	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
 	for (size_t i = first; i < end; i++) {
@@ -236,10 +250,10 @@ bool scanner_link(struct scanner *scanner)
 	struct linking linking = { .like = scanner, .windows = windows };
 	unsigned count = helpers_share(scanner->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
 				       link_share, &linking);
-	size_t total = 0, before = 0;
+	size_t before = 0;
 	for (unsigned i = 0; i < count; i++)
-		total += linking.linkers[i].edge_count;
-	segment_reserve(&graph->edges, (total + 1) * sizeof(uint32_t));
+		graph->edge_count += linking.linkers[i].edge_count;
+	segment_reserve(&graph->edges, (graph->edge_count + 1) * sizeof(uint32_t));
 	for (struct linker *linker = linking.linkers; linker < linking.linkers + count;
 	     before += linker++->edge_count) {
 		scanner->scanned_bytes += linker->scanner.scanned_bytes;
@@ -248,5 +262,5 @@ bool scanner_link(struct scanner *scanner)
 		segment_move(&linker->edges, linker->edge_count * sizeof(uint32_t),
 			     (uint32_t *)graph->edges.base + before);
 	}
-	return total < MAX_EDGES;
+	return graph->edge_count < MAX_EDGES;
 }
