@@ -92,10 +92,10 @@ static uint64_t mapping_bytes(uint64_t offset, uint64_t field)
 		       : 0;
 }
 
-static bool try_offset(const struct residency *residency, struct mapped_block *block, uint64_t offset)
+static bool try_offset(struct residency *residency, struct mapped_block *block, uint64_t offset)
 {
 	uint64_t header[2];
-	if (!residency_read(residency, block->range.start + offset, header, sizeof header) ||
+	if (!residency_read_cached(residency, block->range.start + offset, header, sizeof header) ||
 	    header[0] != offset || !mapping_bytes(offset, header[1]))
 		return false;
 	block->chunk = block->range.start + offset;
@@ -116,11 +116,14 @@ static void find_aligned_chunk(struct tally *tally, struct mapped_block *block)
 		try_offset(tally->residency, block, at * WORD);
 		return;
 	}
-	const struct peeker peeker = peeker_of_residency(tally->residency);
+	// The first header has the size of the mapping as it was made, and the padding lies within that.
 	unsigned pages = 0;
-	for_each_page (step, tally, ((struct remote_range){ block->range.start + ARCH_PAGE_BYTES, UINT64_MAX }))
+	uint64_t word = 0;
+	for_each_page (step, tally,
+		       ((struct remote_range){ block->range.start + ARCH_PAGE_BYTES, block->range.end }))
 		if (try_offset(tally->residency, block, step.end - CHUNK_HEADER_BYTES - block->range.start) ||
-		    ++pages == MAX_PADDING_PAGES || peek_word(&peeker, step.start))
+		    ++pages == MAX_PADDING_PAGES ||
+		    (residency_read_cached(tally->residency, step.start, &word, sizeof word) && word))
 			return;
 }
 

@@ -165,8 +165,7 @@ void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs
 /** The part of a scan for leaks that needs the process stopped; before an @exec it is left so. At the end it is
  * an inspection too. */
 struct scan *scan_read(struct session *session, enum scan_moment moment, const struct waiting_call *exec);
-/** Frees @scan, and returns its verdict or failure; NULL if a later scan has overtaken it, as none does one
- * before an exec. */
+/** Frees @scan, and returns its verdict or failure; NULL if the scan at the exit has overtaken it. */
 json_t *scan_judge(struct scan *scan);
 /** The same, but the result becomes the session's. */
 void scan_conclude(struct scan *scan);

@@ -17,6 +17,7 @@ void graph_init(struct graph *graph)
 	*graph = (struct graph){ .regions = g_new0(struct graph_region, ADDRESS_LIMIT / REGION_BYTES),
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
+				 .crowded_words = g_array_new(FALSE, FALSE, sizeof(remote_addr)),
 				 .more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges)),
 				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
 	// These stay empty, for the tiles that have no block.
@@ -30,6 +31,7 @@ void graph_clear(struct graph *graph)
 	g_free(graph->regions);
 	g_array_unref(graph->used_regions);
 	g_array_unref(graph->starting_tiles);
+	g_array_unref(graph->crowded_words);
 	segment_free(&graph->lines);
 	segment_free(&graph->edge_counts);
 	g_array_unref(graph->more_edges);
@@ -125,6 +127,8 @@ bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_byt
 	if (!can_exist(start, size_bytes))
 		return false;
 	struct graph_line *line = use_line(graph, start);
+	if (G_UNLIKELY(line->starts & graph_bit(start)))
+		g_array_append_vals(graph->crowded_words, &(remote_addr){ align_down(start, GRAPH_WORD) }, 1);
 	line->starts |= graph_bit(start);
 	line->tracked |= graph_bit(start);
 	graph->has_unaligned_block |= start % GRAPH_WORD != 0;
@@ -207,12 +211,39 @@ bool graph_number(struct graph *graph)
 			count = number_tiles(graph, &region->tiles[tile],
 					     (struct remote_range){ start, start + GRAPH_TILE_BYTES }, count);
 	}
+	graph->word_node_count = (uint32_t)count;
+	bulk_sort(graph->crowded_words);
+	remote_addr *words = (remote_addr *)graph->crowded_words->data;
+	guint distinct = 0;
+	for (guint i = 0; i < graph->crowded_words->len; i++)
+		if (!distinct || words[distinct - 1] != words[i])
+			words[distinct++] = words[i];
+	count += (uint64_t)g_array_set_size(graph->crowded_words, distinct)->len * GRAPH_WORD;
 	graph->node_count = (uint32_t)count;
 	return count < GRAPH_WITHIN;
 }
 
+static int compare_words(const void *left, const void *right)
+{
+	remote_addr a = *(const remote_addr *)left, b = *(const remote_addr *)right;
+	return (a > b) - (a < b);
+}
+
+uint32_t graph_byte_node(const struct graph *graph, remote_addr address)
+{
+	guint index = 0;
+	return g_array_binary_search(graph->crowded_words, &(remote_addr){ align_down(address, GRAPH_WORD) },
+				     compare_words, &index)
+		       ? graph->word_node_count + index * GRAPH_WORD + (uint32_t)(address % GRAPH_WORD)
+		       : NO_NODE;
+}
+
 remote_addr graph_node_start(const struct graph *graph, uint32_t node)
 {
+	if (node >= graph->word_node_count) {
+		uint32_t byte = node - graph->word_node_count;
+		return g_array_index(graph->crowded_words, remote_addr, byte / GRAPH_WORD) + byte % GRAPH_WORD;
+	}
 	const struct starting_tile *tile = (const struct starting_tile *)graph->starting_tiles->data;
 	for (size_t left = graph->starting_tiles->len; left > 1; left -= left / 2)
 		tile += tile[left / 2].first_node <= node ? left / 2 : 0;

@@ -51,8 +51,11 @@ struct graph {
 	struct segment lines;
 	uint32_t lined_tiles;
 	bool has_unaligned_block;
+	/* Where several blocks start in one word, the last has the word's node. Each byte has one more, for the
+	 * others. */
+	GArray *crowded_words; /* remote_addr */
 	/* From graph_number() on. */
-	uint32_t node_count;
+	uint32_t word_node_count, node_count; /* without and with those of crowded words' bytes */
 	struct remote_range span;
 	GArray *starting_tiles;
 	/* From scanner_link() on. */
@@ -65,8 +68,8 @@ struct graph {
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
 
-/** Blocks that start in one word become one node. Where two overlap, what follows the later start is the later
- * one's. False if no process could have such a block. */
+/** Where two blocks overlap, what follows the later start is the later one's. False if no process could have
+ * such a block. */
 bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_bytes);
 /** The same for @count blocks side by side that are not in the live table. */
 void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes, size_t count);
@@ -74,8 +77,10 @@ void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes
 void graph_remove(struct graph *graph, struct remote_range range);
 /** Call once all blocks are added. False if there are too many. */
 bool graph_number(struct graph *graph);
-/** The first word of @node. */
+/** The first word of @node, or its byte of a crowded word. */
 remote_addr graph_node_start(const struct graph *graph, uint32_t node);
+/** The node of the byte at @address if its word is crowded; else NO_NODE. */
+uint32_t graph_byte_node(const struct graph *graph, remote_addr address);
 
 /** Turns the edges from @first to @end into nodes, on several threads. One that leads to no block becomes the
  * number of nodes. */

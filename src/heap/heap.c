@@ -278,10 +278,16 @@ static inline struct place place_of(const struct heap *heap, const struct raw_ev
 	return place;
 }
 
+static void set_time(struct heap *heap, uint64_t now_ms)
+{
+	heap->now_ms = MAX(now_ms, heap->sealed_ms);
+	heap->open_ms = MAX(heap->now_ms - MIN(heap->now_ms, COHORT_MS - 1), heap->sealed_ms);
+}
+
 [[gnu::flatten]] void heap_apply(struct heap *heap, const struct raw_event *events, size_t count,
 				 uint64_t now_ms)
 {
-	heap->now_ms = now_ms;
+	set_time(heap, now_ms);
 	uint32_t location_count = catalog_location_count(heap->catalog);
 	struct place places[EVENT_BATCH];
 	for (size_t i = 0; i < MIN(count, PREFETCH_DISTANCE); i++)
@@ -296,9 +302,14 @@ static inline struct place place_of(const struct heap *heap, const struct raw_ev
 	}
 }
 
+uint64_t heap_seal(struct heap *heap)
+{
+	return heap->sealed_ms = heap->now_ms + 1;
+}
+
 void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses)
 {
-	heap->now_ms = now_ms;
+	set_time(heap, now_ms);
 	for (guint lane = 0; lane < heap->lanes->len; lane++)
 		if (heap->lanes->pdata[lane])
 			threads_close_lane(heap, (uint16_t)lane, NULL);
@@ -308,7 +319,7 @@ void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses)
 			continue;
 		struct site *site = site_at(heap, cohort->site);
 		site_touch(heap, site, cohort->site, &heap->totals[site->heap]);
-		site->lifetime_ms += cohort->live_blocks * (now_ms - cohort->born_ms);
+		site->lifetime_ms += cohort->live_blocks * (heap->now_ms - cohort->born_ms);
 		site->live_blocks = site->live_bytes = site->newest_cohort = 0;
 	}
 	heap->cohort_count = 1;

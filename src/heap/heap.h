@@ -117,6 +117,8 @@ void heap_note_discard(struct heap *heap, const struct waiting_call *call);
 /** The size of the block at @address that a call with the arguments @given has returned. */
 uint64_t heap_size_of_call(struct heap *heap, const struct probe_spec *spec, const uint64_t *given,
 			   remote_addr address);
+/** Returns a time before which all blocks so far were born, and no later one will be. */
+uint64_t heap_seal(struct heap *heap);
 /** The process has called exec: its blocks are gone and its threads have ended. */
 void heap_end_program(struct heap *heap, uint64_t now_ms, bool keeps_losses);
 /** The live blocks of the malloc heap that were not inherited at a fork. */

@@ -225,7 +225,7 @@ static void add_allocators_root(void *data, remote_addr at, uint32_t node)
 	const struct allocator_roots *roots = data;
 	const struct heap *heap = roots->heap;
 	struct live_block block =
-		tracked_block(&roots->scan->scanner, graph_node_start(&roots->scan->graph, node));
+		live_table_get(&heap->live, scanner_tracked_start(&roots->scan->scanner, node));
 	if (!block.cohort)
 		return;
 	uint32_t caller =
@@ -304,10 +304,11 @@ static void find_blocks(struct leak_scan *scan, const struct heap *heap)
 		helper_finish(taker);
 }
 
-bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
+bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error)
 {
 	const struct census *taken = scan->census;
+	scan->sealed_ms = heap_seal(heap);
 	find_blocks(scan, heap);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");

@@ -31,6 +31,7 @@ struct leak_scan {
 	struct root next_root;
 	enum scan_moment moment;
 	const struct leak_client *client;
+	uint64_t sealed_ms; /* its blocks were born before this */
 	uint64_t steps;
 	bool is_void;
 };
@@ -44,14 +45,4 @@ static inline enum fate fate_of(const uint64_t *fates, uint32_t node)
 static inline void fate_give(uint64_t *fates, uint32_t node, enum fate fate)
 {
 	fates[node / FATES_IN_WORD] |= (uint64_t)fate << node % FATES_IN_WORD * FATE_BITS;
-}
-
-/** Any tracked block of the node at @start, as the heap has it now. */
-static inline struct live_block tracked_block(const struct scanner *scanner, remote_addr start)
-{
-	struct live_block block = {};
-	for (struct remote_range places = tracked_places(scanner->graph, start);
-	     !block.cohort && places.start < places.end; places.start++)
-		block = live_table_get(scanner->live, places.start);
-	return block;
 }

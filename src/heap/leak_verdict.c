@@ -63,12 +63,12 @@ static size_t spread(struct leak_scan *scan, struct visit *queue, size_t count, 
 		struct visit found[SPREAD_BATCH];
 		size_t found_count = 0;
 		while (found_count < SPREAD_BATCH && (edge < end || at < count)) {
+			count_step(scan);
 			if (edge < end) {
 				__builtin_prefetch(&fates[edges[edge] / FATES_IN_WORD]);
 				found[found_count++] = (struct visit){ edges[edge++], (uint32_t)at - 1 };
 				continue;
 			}
-			count_step(scan);
 			if (at + NODES_AHEAD < count) {
 				__builtin_prefetch(&first_edges[queue[at + NODES_AHEAD].node]);
 				__builtin_prefetch(&edges[first_edges[queue[at + EDGES_AHEAD].node]]);
@@ -86,12 +86,19 @@ static size_t spread(struct leak_scan *scan, struct visit *queue, size_t count, 
 	return count;
 }
 
-/** 0 for a block that is older than the heap's records, or has been freed since the scan. */
+/** The block at @start as the scan saw it. It has no cohort if it is not tracked, or has been freed since. */
+static struct live_block scanned_block(const struct leak_scan *scan, const struct heap *heap, remote_addr start)
+{
+	struct live_block block = live_table_get(&heap->live, start);
+	return block.cohort && cohort_at(heap, block.cohort)->born_ms < scan->sealed_ms ? block
+											: (struct live_block){};
+}
+
+/** 0 if it is not known. */
 static uint32_t site_of(const struct leak_scan *scan, const struct heap *heap, uint32_t node)
 {
-	struct live_block block = tracked_block(&scan->scanner, graph_node_start(&scan->graph, node));
-	const struct cohort *cohort = cohort_at(heap, block.cohort);
-	return block.cohort && cohort->born_ms <= scan->census->taken_ms ? cohort->site : 0;
+	uint32_t cohort = scanned_block(scan, heap, scanner_tracked_start(&scan->scanner, node)).cohort;
+	return cohort ? cohort_at(heap, cohort)->site : 0;
 }
 
 static struct leak_path trace_back(const struct leak_scan *scan, const struct heap *heap,
@@ -128,7 +135,8 @@ static GArray *find_paths(struct leak_scan *scan, const struct heap *heap, const
 		const struct example example = g_array_index(scan->examples, struct example, i);
 		const struct graph_line line = graph_line(&scan->graph, example.address);
 		uint32_t node = graph_node_at(&line, example.address);
-		if (fate_of(scan->fates, node) != FATE_REACHED)
+		if (fate_of(scan->fates, node) != FATE_REACHED ||
+		    graph_byte_node(&scan->graph, example.address) != NO_NODE)
 			continue;
 		ranks[node] = (uint8_t)(example.rank + 1);
 		wanted_count += !wanted[ranks[node]];
@@ -161,30 +169,26 @@ static uint32_t next_unreached(const struct leak_scan *scan, uint32_t node)
 
 typedef void block_visitor(void *data, uint32_t node, uint32_t site, uint64_t size_bytes);
 
-/** Visits the tracked blocks that no root leads to. The process cannot free those, so the heap has them still.
- */
+/** Visits the tracked blocks that no root leads to. One that the process has freed since was not lost. */
 static void visit_unreached(struct leak_scan *scan, const struct heap *heap, block_visitor *visit, void *data)
 {
 	for (uint32_t next = next_unreached(scan, 0); next < scan->graph.node_count && !scan->is_void;) {
 		uint32_t nodes[LOOKUP_BATCH], count = 0;
-		struct remote_range places[LOOKUP_BATCH];
+		remote_addr starts[LOOKUP_BATCH];
 		for (; count < LOOKUP_BATCH && next < scan->graph.node_count;
 		     next = next_unreached(scan, next + 1)) {
 			count_step(scan);
-			places[count] = tracked_places(&scan->graph, graph_node_start(&scan->graph, next));
-			live_table_prefetch(&heap->live, live_hash(places[count].start));
+			starts[count] = scanner_tracked_start(&scan->scanner, next);
+			live_table_prefetch(&heap->live, live_hash(starts[count]));
 			nodes[count++] = next;
 		}
 		for (uint32_t i = 0; i < count; i++) {
-			for (remote_addr at = places[i].start; at < places[i].end; at++) {
-				struct live_block block = live_table_get(&heap->live, at);
-				const struct cohort *cohort = cohort_at(heap, block.cohort);
-				// What a child has inherited is its parent's to lose.
-				if (block.cohort &&
-				    (scan->moment != SCAN_BEFORE_EXEC ||
-				     thread_at(heap, cohort->thread)->serial > heap->inherited_serial))
-					visit(data, nodes[i], cohort->site, block.size_bytes);
-			}
+			struct live_block block = scanned_block(scan, heap, starts[i]);
+			const struct cohort *cohort = cohort_at(heap, block.cohort);
+			// What a child has inherited is its parent's to lose.
+			if (block.cohort && (scan->moment != SCAN_BEFORE_EXEC ||
+					     thread_at(heap, cohort->thread)->serial > heap->inherited_serial))
+				visit(data, nodes[i], cohort->site, block.size_bytes);
 		}
 	}
 }
@@ -196,7 +200,6 @@ struct judgement {
 	struct leak_verdict verdict;
 	struct visit *queue;
 	size_t queued;
-	uint32_t site_count;
 	struct loss {
 		uint64_t blocks, size_bytes, indirect_bytes;
 		bool was_matched, is_suppressed;
@@ -207,7 +210,7 @@ static void suppress(void *data, uint32_t node, uint32_t site, uint64_t)
 {
 	struct judgement *judgement = data;
 	const struct leak_client *client = judgement->scan->client;
-	if (site >= judgement->site_count || fate_of(judgement->scan->fates, node) != FATE_LOST)
+	if (fate_of(judgement->scan->fates, node) != FATE_LOST)
 		return;
 	struct loss *loss = &judgement->losses[site];
 	if (!loss->was_matched)
@@ -224,8 +227,6 @@ static void count_block(void *data, uint32_t node, uint32_t site, uint64_t size_
 	struct judgement *judgement = data;
 	struct leak_verdict *verdict = &judgement->verdict;
 	enum fate fate = fate_of(judgement->scan->fates, node);
-	if (site >= judgement->site_count)
-		return;
 	if (fate == FATE_SUPPRESSED) {
 		verdict->suppressed_blocks++;
 		verdict->suppressed_bytes += size_bytes;
@@ -247,10 +248,10 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, c
 	index_edges(scan);
 	g_autofree struct visit *queue = g_new(struct visit, scan->graph.node_count + 1);
 	bulk_prefer_huge_block(queue);
-	g_autofree struct loss *losses = g_new0(struct loss, heap->site_count);
+	uint32_t site_count = heap->site_count;
+	g_autofree struct loss *losses = g_new0(struct loss, site_count);
 	struct judgement judgement = { scan,  heap, { .scanned_bytes = scan->scanner.scanned_bytes },
-				       queue, 0,    heap->site_count,
-				       losses };
+				       queue, 0,    losses };
 	for (guint i = 0; i < scan->roots->len; i++)
 		queue[i].node = g_array_index(scan->roots, struct root, i).node;
 	g_autoptr(GArray) paths =
@@ -267,7 +268,7 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, c
 	visit_unreached(scan, heap, count_block, &judgement);
 	if (scan->is_void)
 		return (struct leak_verdict){};
-	for (uint32_t id = 1; id < judgement.site_count; id++)
+	for (uint32_t id = 1; id < site_count; id++)
 		site_set_losses(heap, id,
 				(const uint64_t[]){ losses[id].blocks, losses[id].size_bytes,
 						    losses[id].indirect_bytes });

@@ -39,7 +39,7 @@ struct leak_scan;
 /** Borrows @census, which is yet to be taken. */
 struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
-bool leak_scan_read(struct leak_scan *scan, const struct heap *heap, const struct target *target,
+bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error);
 
 /** Either function may be NULL. */

@@ -72,6 +72,8 @@ struct heap {
 	const struct catalog *catalog;
 	struct heap_setup setup;
 	uint64_t now_ms;
+	uint64_t sealed_ms; /* no block joins a cohort from before this, and @now_ms does not stay behind it */
+	uint64_t open_ms;   /* the birth of the oldest cohorts that take blocks */
 	uint64_t random;
 	struct heap_totals totals[HEAP_KINDS];
 	uint64_t recent_peak_bytes;
@@ -210,7 +212,7 @@ static inline void site_touch(struct heap *heap, struct site *site, uint32_t id,
 static inline bool cohort_takes(const struct heap *heap, const struct cohort *cohort, uint32_t site,
 				uint32_t thread)
 {
-	return cohort->site == site && cohort->thread == thread && heap->now_ms - cohort->born_ms < COHORT_MS;
+	return cohort->site == site && cohort->thread == thread && cohort->born_ms >= heap->open_ms;
 }
 
 static inline uint32_t cohort_join(struct heap *heap, uint32_t site_id, uint32_t thread)

@@ -5,34 +5,57 @@ enum { WINDOW_BYTES = 256 << 10, GAP_BYTES = 2 * ARCH_PAGE_BYTES, LEAST_SHARE_BY
 static constexpr uint32_t TILE_WORDS = GRAPH_TILE_BYTES / GRAPH_WORD;
 static constexpr uint64_t MAX_EDGES = 1 << 30;
 
-static bool is_in(const struct scanner *scanner, uint32_t node, remote_addr address)
+/** The last start of a tracked block in the word at @address, up to there; or 0. */
+static remote_addr last_start(const struct scanner *scanner, remote_addr address)
 {
-	struct remote_range places = tracked_places(scanner->graph, graph_node_start(scanner->graph, node));
-	for (remote_addr at = places.start; at < places.end; at++) {
-		struct live_block block = live_table_get(scanner->live, at);
-		if (block.cohort && address - at < MAX(block.size_bytes, 1))
-			return true;
-	}
-	return false;
+	remote_addr word = align_down(address, GRAPH_WORD);
+	for (remote_addr end = (scanner->graph->has_unaligned_block ? address : word) + 1; end > word; end--)
+		if (live_table_get(scanner->live, end - 1).cohort)
+			return end - 1;
+	return 0;
 }
 
-/** For a word of which only a part is in @node; an unaligned one may share it with the node before. */
-[[gnu::noinline]] static uint32_t find_in_part(const struct scanner *scanner, uint32_t node,
+static bool is_last_start(const struct scanner *scanner, remote_addr start)
+{
+	return last_start(scanner, start | (GRAPH_WORD - 1)) == start;
+}
+
+remote_addr scanner_tracked_start(const struct scanner *scanner, uint32_t node)
+{
+	const struct graph *graph = scanner->graph;
+	remote_addr start = graph_node_start(graph, node);
+	if (node >= graph->word_node_count)
+		return is_last_start(scanner, start) ? 0 : start;
+	if (!(graph_line(graph, start).tracked & graph_bit(start)))
+		return 0;
+	return graph->has_unaligned_block ? last_start(scanner, start + GRAPH_WORD - 1) : start;
+}
+
+/** For a word of which only a part is in a block, so that the live table must tell. */
+[[gnu::noinline]] static uint32_t find_in_part(const struct scanner *scanner, const struct graph_line *line,
 					       remote_addr address)
 {
-	bool is_aligned = !scanner->graph->has_unaligned_block;
-	if ((is_aligned && address % GRAPH_WORD == 0) || is_in(scanner, node, address))
+	uint32_t node = graph_node_at(line, address);
+	if (!scanner->graph->has_unaligned_block && address % GRAPH_WORD == 0)
 		return node;
-	return !is_aligned && node > 0 && is_in(scanner, node - 1, address) ? node - 1 : NO_NODE;
+	bool has_start = line->starts & graph_bit(address);
+	remote_addr start = has_start ? last_start(scanner, address) : 0;
+	if (start)
+		node = is_last_start(scanner, start) ? node : graph_byte_node(scanner->graph, start);
+	else if ((node -= has_start) != NO_NODE)
+		start = scanner_tracked_start(scanner, node);
+	struct live_block block = live_table_get(scanner->live, start);
+	return block.cohort && address - start < MAX(block.size_bytes, 1) ? node : NO_NODE;
 }
 
 static inline uint32_t find_in_tile(const struct scanner *scanner, uint32_t tile, remote_addr address)
 {
 	const struct graph_line line = graph_line_of(scanner->graph, tile, address);
-	uint32_t node = graph_node_at(&line, address);
 	if (G_LIKELY(line.whole & graph_bit(address)))
-		return node;
-	return line.tracked & graph_bit(address) ? find_in_part(scanner, node, address) : NO_NODE;
+		return graph_node_at(&line, address);
+	return line.tracked & graph_bit(address)
+		       ? find_in_part(scanner, graph_line_in(scanner->graph, tile, address), address)
+		       : NO_NODE;
 }
 
 uint32_t scanner_find(const struct scanner *scanner, remote_addr address)
@@ -204,7 +227,7 @@ static uint32_t nodes_before(const struct linking *linking, size_t window)
 {
 	const struct graph *graph = linking->like->graph;
 	return window == linking->windows->len
-		       ? graph->node_count
+		       ? graph->word_node_count
 		       : graph_line(graph, g_array_index(linking->windows, struct remote_range, window).start)
 				 .first_node;
 }

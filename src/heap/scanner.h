@@ -24,12 +24,5 @@ void scanner_scan(struct scanner *scanner, struct remote_range range, bool skips
 		  void *data);
 /** Fills in the graph's edges, on several threads. False if there are too many. */
 bool scanner_link(struct scanner *scanner);
-
-/** The places at which the live table may have a block of the node at @start; empty if it has none. */
-static inline struct remote_range tracked_places(const struct graph *graph, remote_addr start)
-{
-	bool is_tracked = graph_line(graph, start).tracked & graph_bit(start);
-	return (struct remote_range){ start, start + (!is_tracked                  ? 0
-						      : graph->has_unaligned_block ? GRAPH_WORD
-										   : 1) };
-}
+/** Where the live table has the block of @node; 0, or an address with no block, if it has none. */
+remote_addr scanner_tracked_start(const struct scanner *scanner, uint32_t node);

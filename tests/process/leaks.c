@@ -104,6 +104,14 @@ TEST(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself)
 	assert_tangle_verdict(FINISH(tangle, 0)->out->str);
 }
 
+TEST(blocks_that_start_in_one_word_have_fates_of_their_own)
+{
+	FINISH(MEMSPY_RUN("--max-leak=0", build("fixtures/packer.c", PUPPET_BUILD " -fno-builtin")), 23);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "lose", "lost_bytes"), 1004);
+	assert_int_equal(number_at(report, "totals.lost_blocks"), 3);
+}
+
 TEST(an_allocators_own_pointers_hide_no_leak)
 {
 	static const char *const builds[] = { PUPPET_BUILD,
@@ -272,6 +280,7 @@ int main(void)
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
 		CASE(a_busy_process_is_judged_after_it_has_been_let_go),
 		CASE(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself),
+		CASE(blocks_that_start_in_one_word_have_fates_of_their_own),
 		CASE(an_allocators_own_pointers_hide_no_leak),
 		CASE(sound_programs_leak_nothing),
 		CASES_FOR_BOTH_PROBES(suppressions_read_as_people_save_them),

@@ -229,11 +229,28 @@ TEST(a_stack_is_recalled_after_its_site_has_been_reclaimed)
 	catalog_free(catalog);
 }
 
+TEST(blocks_from_after_a_seal_are_younger_than_it)
+{
+	g_autoptr(GArray) no_files = g_array_new(FALSE, FALSE, sizeof(struct debug_file));
+	struct catalog *catalog = catalog_new(LOCATION_FIRST, LOCATION_LIMIT, no_files);
+	struct heap *heap = heap_new(catalog, (struct heap_setup){});
+	const struct naive_block call = { .born_ms = 500 };
+	feed(heap, NULL, EVENT_LANE_OPENS, &call, (uint64_t[]){ 1 });
+	feed(heap, &sig_malloc, EVENT_RETURN, &call, (uint64_t[]){ 8, address_of(0) });
+	uint64_t sealed_ms = heap_seal(heap);
+	feed(heap, &sig_malloc, EVENT_RETURN, &call, (uint64_t[]){ 8, address_of(1) });
+	assert_true(heap_site(heap, 1).counters[SITE_OLDEST_MS] < sealed_ms);
+	assert_true(heap_site(heap, 1).counters[SITE_NEWEST_MS] >= sealed_ms);
+	heap_free(heap);
+	catalog_free(catalog);
+}
+
 int main(void)
 {
 	const struct CMUnitTest cases[] = {
 		CASE(every_snapshot_equals_the_naive_model),
 		CASE(no_cut_or_changed_byte_gives_wrong_figures),
+		CASE(blocks_from_after_a_seal_are_younger_than_it),
 		CASE(size_classes_end_at_powers_of_two),
 		CASE(a_stack_is_recalled_after_its_site_has_been_reclaimed),
 	};
