@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 enum { BATCH = 512, ENTRY_BATCH = 8192, CHEAP_BYTES = 1 << 30 };
+enum { MOVING_TRIES = 4, MOVING_NAP_US = 1000 };
 enum { ENTRY_EXCLUSIVE = 56, ENTRY_GUARD = 58, ENTRY_FILE = 61, ENTRY_SWAPPED = 62, ENTRY_PRESENT = 63 };
 
 /* Linux 6.7's PAGEMAP_SCAN, which older headers lack. It skips empty page tables. */
@@ -95,8 +96,8 @@ static uint64_t read_entries(int pagemap_fd, struct remote_range range, uint64_t
 	return present;
 }
 
-void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, uint64_t swapped_bytes,
-		GArray *runs)
+static void list_once(int pagemap_fd, struct remote_range range, uint64_t resident_bytes,
+		      uint64_t swapped_bytes, GArray *runs)
 {
 	guint first = runs->len;
 	if (scan(pagemap_fd, range, runs))
@@ -107,6 +108,31 @@ void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_byt
 	if (present > counted) {
 		g_array_set_size(runs, first);
 		read_entries(pagemap_fd, range, touched, present - counted, runs);
+	}
+}
+
+/** A page that the kernel is moving is resident in smaps, and in swap here. */
+static bool may_be_moving(const GArray *runs, guint first, uint64_t resident_bytes)
+{
+	uint64_t present_bytes = 0;
+	bool has_absent = false;
+	for (guint i = first; i < runs->len; i++) {
+		const struct page_run *run = &g_array_index(runs, struct page_run, i);
+		has_absent |= run->state == PAGES_SWAPPED;
+		present_bytes += run->state == PAGES_SWAPPED ? 0 : run->range.end - run->range.start;
+	}
+	return has_absent && present_bytes < resident_bytes;
+}
+
+void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, uint64_t swapped_bytes,
+		GArray *runs)
+{
+	guint first = runs->len;
+	list_once(pagemap_fd, range, resident_bytes, swapped_bytes, runs);
+	for (int tries = MOVING_TRIES;
+	     tries > 0 && !swapped_bytes && may_be_moving(runs, first, resident_bytes); tries--) {
+		g_usleep(MOVING_NAP_US);
+		list_once(pagemap_fd, range, resident_bytes, swapped_bytes, g_array_set_size(runs, first));
 	}
 }
 
