@@ -256,6 +256,16 @@ bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return
  */
 void arch_visit_frame_operands(const struct arch_code *code,
 			       bool (*visit)(void *data, remote_addr pc, int base, int64_t offset), void *data);
+/** Calls @visit, until it is false, for each jump that may leave @code. @target is 0 for an indirect one. */
+void arch_visit_exits(const struct arch_code *code,
+		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data);
+/** Calls @visit, until it is false, for the direct calls in @code that plainly pass nothing on the stack. */
+void arch_visit_bare_calls(const struct arch_code *code, bool (*visit)(void *data, remote_addr target),
+			   void *data);
+/** If @code only jumps through a pointer at a fixed address, as a PLT entry does, that address; else 0. */
+remote_addr arch_slot_jumped_through(const struct arch_code *code);
+/** Whether an ELF relocation of this type fills a slot of the GOT with a symbol's address. */
+bool arch_relocation_imports(uint64_t type);
 
 /* Code with no CFI */
 

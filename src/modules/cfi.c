@@ -299,24 +299,3 @@ struct remote_range cfi_function_from(struct image *image, remote_addr start)
 	cfi_visit_functions(image, false, keep_if_it_starts_there, &range);
 	return range;
 }
-
-struct argument_search {
-	struct image *image;
-	bool found;
-};
-
-static bool look_for_argument(void *data, remote_addr pc, int base, int64_t offset)
-{
-	struct argument_search *search = data;
-	struct frame_rule rule = cfi_rule(search->image, pc);
-	search->found = rule.shape == FRAME_PLAIN && rule.cfa_register == base && offset >= rule.cfa_offset;
-	return !search->found;
-}
-
-bool cfi_reads_stack_arguments(struct image *image, struct remote_range function)
-{
-	struct argument_search search = { image, false };
-	struct arch_code code = image_code(image, function);
-	arch_visit_frame_operands(&code, look_for_argument, &search);
-	return search.found;
-}

@@ -33,4 +33,3 @@ void cfi_visit_functions(struct image *image, bool only_passive,
 			 bool (*visit)(void *data, struct remote_range function), void *data);
 /** The function that starts at @start, by its symbol or else its CFI; empty if there is none. */
 struct remote_range cfi_function_from(struct image *image, remote_addr start);
-bool cfi_reads_stack_arguments(struct image *image, struct remote_range function);

@@ -174,3 +174,38 @@ bool debug_info_departs_from_abi(struct debug_info *info, remote_addr start)
 			return true;
 	return false;
 }
+
+static bool is_one_word(Dwarf_Die *typed)
+{
+	Dwarf_Attribute attribute;
+	Dwarf_Die type;
+	if (!dwarf_formref_die(dwarf_attr_integrate(typed, DW_AT_type, &attribute), &type) ||
+	    dwarf_peel_type(&type, &type) != 0)
+		return false;
+	int tag = dwarf_tag(&type), size_bytes = dwarf_bytesize(&type);
+	return tag == DW_TAG_pointer_type || tag == DW_TAG_reference_type ||
+	       tag == DW_TAG_rvalue_reference_type ||
+	       ((tag == DW_TAG_base_type || tag == DW_TAG_enumeration_type) && size_bytes > 0 &&
+		size_bytes <= (int)sizeof(remote_addr));
+}
+
+bool debug_info_fits_registers(struct debug_info *info, remote_addr start)
+{
+	struct code_place place;
+	// Without a type for the result, this may be -g1, which lists no parameters.
+	if (!debug_info_find(info, start, &place) || !place.scope_count || !is_one_word(place.scopes))
+		return false;
+	// The copy of a function that is also inlined may leave out parameters.
+	Dwarf_Attribute origin;
+	Dwarf_Die function = place.scopes[0], child;
+	dwarf_formref_die(dwarf_attr(place.scopes, DW_AT_abstract_origin, &origin), &function);
+	int count = 0;
+	for (bool more = dwarf_child(&function, &child) == 0; more;
+	     more = dwarf_siblingof(&child, &child) == 0) {
+		int tag = dwarf_tag(&child);
+		if (tag == DW_TAG_unspecified_parameters || tag == DW_TAG_GNU_formal_parameter_pack ||
+		    (tag == DW_TAG_formal_parameter && (++count > ARCH_REGISTER_ARGS || !is_one_word(&child))))
+			return false;
+	}
+	return count > 0;
+}

@@ -22,4 +22,6 @@ struct debug_info *debug_info_new(struct image *image);
 void debug_info_free(struct debug_info *info);
 /** Whether DWARF shows that the function at @start does not take its arguments as the ABI says. */
 bool debug_info_departs_from_abi(struct debug_info *info, remote_addr start);
+/** Whether DWARF shows that the function at @start has so few and small arguments that all are in registers. */
+bool debug_info_fits_registers(struct debug_info *info, remote_addr start);
 bool debug_info_find(struct debug_info *info, remote_addr address, struct code_place *place);

@@ -57,8 +57,7 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 		.wrapping = !spec->at_return ? ARCH_WRAP_NONE
 			    : borrows        ? ARCH_WRAP_UNWINDABLE
 					     : ARCH_WRAP_PLAIN,
-		// A pool's function may have more arguments than the user has named.
-		.has_stack_arg = spec->arg_count > ARCH_REGISTER_ARGS || placement->added,
+		.has_stack_arg = spec->arg_count > ARCH_REGISTER_ARGS,
 		.tag = tag.word,
 		.stubs = placement->stubs,
 		.borrowed.frame_bytes = ARCH_FRAME_BYTES + sizeof(remote_addr),

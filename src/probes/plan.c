@@ -1,7 +1,7 @@
 /* Works out, while the target runs, how each wanted function is to be probed. */
 #include "probes/engine.h"
 
-#include "modules/cfi.h"
+#include "modules/stack_args.h"
 
 void placement_free(void *data)
 {
@@ -142,8 +142,8 @@ static const char *plan_function(const struct probes *probes, const struct place
 	struct arch_code code = code_of(placement, request->function);
 	bool jumps = probes->setup.kind == PROBES_JUMP;
 	if (jumps && placement->added && request->spec->may_throw &&
-	    cfi_reads_stack_arguments(placement->module->image, request->function))
-		return "it takes arguments on the stack";
+	    may_take_stack_arguments(placement->module->image, request->function))
+		return "it may take arguments on the stack";
 	const char *obstacle = probes->engine->plan(&code, request->function, taken, plan);
 	// Applications have functions such as `return false;`, and -Os leaves no padding between them.
 	return obstacle && jumps && placement->added &&

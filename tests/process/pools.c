@@ -75,6 +75,48 @@ TEST(a_function_whose_arguments_have_moved_is_refused)
 	       23);
 }
 
+static const char *relay_path(const char *compiler)
+{
+	return build("fixtures/relay.c", text_of("%s -O2 -D_GNU_SOURCE {src} -o {out}", compiler));
+}
+
+TEST(arguments_on_the_stack_are_never_moved)
+{
+	static const char *const builds[] = { "cc -g",
+					      "cc -g1",
+					      "cc -fno-asynchronous-unwind-tables",
+					      "cc -maccumulate-outgoing-args",
+					      "cc -mindirect-branch=thunk",
+					      "clang-22 -std=gnu23 -g" };
+	static const char *const functions[] = { "wide", "wide_direct", "wide_indirect", "wide_value" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		const char *relay = relay_path(builds[i]);
+		for (size_t k = 0; k < G_N_ELEMENTS(functions); k++) {
+			const char *pool = text_of("--pool=alloc=%s(size)", functions[k]);
+			assert_refusal(MEMSPY_RUN("--probes=jump", pool, relay), 125, "arguments on the stack");
+			FINISH(MEMSPY_RUN("--probes=break", pool, relay), 0);
+		}
+	}
+}
+
+static void assert_relay_is_counted(const char *compiler, const char *function)
+{
+	FINISH(MEMSPY_RUN("--probes=jump", text_of("--pool=alloc=%s(size)", function), relay_path(compiler)),
+	       0);
+	assert_int_equal(total_in(REPORT(text_of("--heap=%s", function), RECORDING), "main", "live_bytes"), 48);
+}
+
+TEST(a_function_may_end_in_one_that_has_only_register_arguments)
+{
+	assert_relay_is_counted("cc", "narrow_direct");
+	assert_relay_is_counted("cc -fno-plt", "narrow_direct");
+	assert_relay_is_counted("cc -fcf-protection -Wl,-z,ibtplt", "narrow_direct");
+	assert_relay_is_counted("cc -static", "narrow_direct");
+	assert_relay_is_counted("musl-gcc", "narrow_direct");
+	assert_relay_is_counted("cc", "narrow_indirect");
+	assert_relay_is_counted("cc -g", "narrow_uncalled");
+}
+
 TEST(nginx_frees_a_requests_pieces_with_its_pool)
 {
 	const char *nginx = text_of("%s/usr/sbin/nginx", getenv("TEST_TOOLS"));
@@ -210,6 +252,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(budgets_hold_for_pools),
 		CASES_FOR_BOTH_PROBES(a_function_may_be_given_by_its_place),
 		CASE(a_function_whose_arguments_have_moved_is_refused),
+		CASE(arguments_on_the_stack_are_never_moved),
+		CASE(a_function_may_end_in_one_that_has_only_register_arguments),
 		CASE(an_unknown_function_is_refused_with_near_matches),
 		CASES_FOR_BOTH_PROBES(nginx_frees_a_requests_pieces_with_its_pool),
 		CASES_FOR_BOTH_PROBES(every_role_and_argument_is_followed_by_symbol),

@@ -1,6 +1,8 @@
 /* Recognises what a few instructions are for, where no symbol says. */
 #include "arch/x86_64/decode.h"
 
+#include <elf.h>
+
 enum { LOOK_BACK_BYTES = 128, MAX_PATH_INSTRUCTIONS = 24, MAX_FORKS = 2 };
 
 remote_addr arch_find_return(const struct arch_code *code, remote_addr from)
@@ -137,4 +139,82 @@ void arch_visit_frame_operands(const struct arch_code *code,
 				return;
 		}
 	}
+}
+
+static bool replaces_return_address(const struct instruction *instruction)
+{
+	const ZydisDecodedOperand *to = &instruction->operands[0];
+	return instruction->info.mnemonic == ZYDIS_MNEMONIC_MOV && to->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+	       to->mem.base == ZYDIS_REGISTER_RSP && to->mem.disp.value == 0;
+}
+
+void arch_visit_exits(const struct arch_code *code,
+		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data)
+{
+	struct instruction instruction, last = {};
+	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
+	     at = instruction.next, last = instruction) {
+		ZydisInstructionCategory category = instruction.info.meta.category;
+		const ZydisDecodedOperand *to = &instruction.operands[0];
+		// A retpoline is an indirect jump, made with the stack as it is at the start.
+		if (category == ZYDIS_CATEGORY_RET && replaces_return_address(&last) &&
+		    !visit(data, code->address, 0))
+			return;
+		// A switch adds an entry of its table to the table's address.
+		bool stays = instruction.target ? instruction.target - code->address < code->size_bytes
+						: to->type == ZYDIS_OPERAND_TYPE_REGISTER &&
+							  last.info.mnemonic == ZYDIS_MNEMONIC_ADD &&
+							  writes(&last, to->reg.value);
+		if ((category == ZYDIS_CATEGORY_UNCOND_BR || category == ZYDIS_CATEGORY_COND_BR) && !stays &&
+		    !visit(data, at, instruction.target))
+			return;
+	}
+}
+
+static bool may_place_argument(const struct instruction *instruction)
+{
+	for (size_t i = 0; i < instruction->info.operand_count; i++) {
+		const ZydisDecodedOperand *operand = &instruction->operands[i];
+		if (operand->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+		    (operand->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE))
+			return true;
+	}
+	return writes(instruction, ZYDIS_REGISTER_RSP);
+}
+
+void arch_visit_bare_calls(const struct arch_code *code, bool (*visit)(void *data, remote_addr target),
+			   void *data)
+{
+	// A callee may overwrite its stack arguments, so they are stored anew after each call.
+	bool bare = false;
+	struct instruction instruction, next;
+	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
+	     at = instruction.next) {
+		bool calls = instruction.info.mnemonic == ZYDIS_MNEMONIC_CALL;
+		// The last call may have been a memcpy() of an argument, or one that does not return.
+		if (calls && bare && instruction.target && instruction_decode(code, instruction.next, &next) &&
+		    !writes(&next, ZYDIS_REGISTER_RSP) && !visit(data, instruction.target))
+			return;
+		bare = calls ||
+		       (bare && !may_place_argument(&instruction) && !instruction_ends_flow(&instruction));
+	}
+}
+
+remote_addr arch_slot_jumped_through(const struct arch_code *code)
+{
+	struct instruction instruction = { .next = code->address };
+	do {
+		if (!instruction_decode(code, instruction.next, &instruction))
+			return 0;
+	} while (instruction.info.mnemonic == ZYDIS_MNEMONIC_ENDBR64);
+	const ZydisDecodedOperand *to = &instruction.operands[0];
+	return instruction.info.mnemonic == ZYDIS_MNEMONIC_JMP && to->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+			       to->mem.base == ZYDIS_REGISTER_RIP
+		       ? instruction.next + (uint64_t)to->mem.disp.value
+		       : 0;
+}
+
+bool arch_relocation_imports(uint64_t type)
+{
+	return type == R_X86_64_JUMP_SLOT || type == R_X86_64_GLOB_DAT;
 }

@@ -1,0 +1,185 @@
+#include "modules/stack_args.h"
+
+#include "modules/cfi.h"
+#include "modules/debug_info.h"
+
+enum { MAX_FOLLOWED_FUNCTIONS = 256, LINKAGE_STUB_BYTES = 16 };
+
+/** A slot of the GOT. */
+struct import {
+	remote_addr slot;
+	const char *name;
+	remote_addr function; /* if the module itself defines it; else 0 */
+};
+
+enum evidence { EVIDENCE_NONE, EVIDENCE_READ, EVIDENCE_UNKNOWN_JUMP };
+
+struct search {
+	struct image *image;
+	GArray *imports;
+	GArray *functions; /* struct remote_range: the first, and those that jumps lead to */
+	enum evidence evidence;
+};
+
+/** What allocators commonly end in, and whose code is in another module or is chosen at run time. */
+static bool is_known_to_take_none(const char *name)
+{
+	return g_regex_match_simple("^((m|c|re|v|aligned_)alloc|reallocarray|memalign|mmap(64)?|mremap|sbrk|"
+				    "(__)?(mem(set|p?cpy|move)|str(n?cpy|n?dup))(_chk)?|"
+				    "_Zn[wa]m(St11align_val_t)?(RKSt9nothrow_t)?)(@|$)",
+				    name, G_REGEX_DEFAULT, G_REGEX_MATCH_DEFAULT);
+}
+
+static GArray *read_imports(struct image *image)
+{
+	GArray *imports = g_array_new(FALSE, FALSE, sizeof(struct import));
+	Elf *elf = dwfl_module_getelf(image_dwfl(image), &(Dwarf_Addr){ 0 });
+	GElf_Shdr header, table;
+	for (Elf_Scn *section = NULL; (section = elf_nextscn(elf, section));) {
+		if (!gelf_getshdr(section, &header) || header.sh_type != SHT_RELA ||
+		    !gelf_getshdr(elf_getscn(elf, header.sh_link), &table))
+			continue;
+		Elf_Data *entries = elf_getdata(section, NULL),
+			 *symbols = elf_getdata(elf_getscn(elf, header.sh_link), NULL);
+		GElf_Rela entry;
+		GElf_Sym symbol;
+		for (int i = 0; gelf_getrela(entries, i, &entry); i++) {
+			if (!arch_relocation_imports(GELF_R_TYPE(entry.r_info)) ||
+			    !gelf_getsym(symbols, (int)GELF_R_SYM(entry.r_info), &symbol))
+				continue;
+			bool defined = symbol.st_shndx != SHN_UNDEF && GELF_ST_TYPE(symbol.st_info) == STT_FUNC;
+			struct import import = { entry.r_offset, elf_strptr(elf, table.sh_link, symbol.st_name),
+						 defined ? symbol.st_value : 0 };
+			if (import.name)
+				g_array_append_val(imports, import);
+		}
+	}
+	return imports;
+}
+
+static remote_addr slot_at(struct image *image, remote_addr address)
+{
+	struct arch_code code =
+		image_code(image, (struct remote_range){ address, address + LINKAGE_STUB_BYTES });
+	return arch_slot_jumped_through(&code);
+}
+
+static bool keep_if_it_covers(void *wanted, struct remote_range function)
+{
+	struct remote_range *range = wanted;
+	bool covers = range_contains(function, range->start);
+	if (covers)
+		*range = function;
+	return !covers;
+}
+
+/** Adds the function at @address to the search. False if that cannot be done. */
+static bool follow(struct search *search, remote_addr address)
+{
+	for (guint i = 0; i < search->functions->len; i++)
+		if (range_contains(g_array_index(search->functions, struct remote_range, i), address))
+			return true;
+	const struct symbol *symbol = image_function_at(search->image, address);
+	if (symbol && is_known_to_take_none(symbol->name))
+		return true;
+	struct remote_range function = symbol ? symbol->range : (struct remote_range){ address, address };
+	if (!symbol)
+		cfi_visit_functions(search->image, false, keep_if_it_covers, &function);
+	g_array_append_val(search->functions, function);
+	return function.start < function.end && search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
+}
+
+static bool follow_slot(struct search *search, remote_addr slot)
+{
+	for (guint i = 0; i < search->imports->len; i++) {
+		const struct import *import = &g_array_index(search->imports, struct import, i);
+		if (import->slot == slot)
+			return is_known_to_take_none(import->name) ||
+			       (import->function && follow(search, import->function));
+	}
+	return false;
+}
+
+/** A jump that is made with a frame still on the stack is no tail call. */
+static bool has_frame(struct image *image, remote_addr pc)
+{
+	struct frame_rule rule = cfi_rule(image, pc);
+	return rule.shape == FRAME_PLAIN &&
+	       (rule.cfa_register != ARCH_DWARF_SP || rule.cfa_offset != sizeof(remote_addr));
+}
+
+static bool look_at_jump(void *data, remote_addr pc, remote_addr target)
+{
+	struct search *search = data;
+	remote_addr slot = slot_at(search->image, target ? target : pc);
+	bool known = slot     ? follow_slot(search, slot)
+		     : target ? follow(search, target)
+			      : has_frame(search->image, pc);
+	if (!known)
+		search->evidence = EVIDENCE_UNKNOWN_JUMP;
+	return known;
+}
+
+static bool look_at_operand(void *data, remote_addr pc, int base, int64_t offset)
+{
+	struct search *search = data;
+	struct frame_rule rule = cfi_rule(search->image, pc);
+	bool is_argument = rule.shape == FRAME_PLAIN ? rule.cfa_register == base && offset >= rule.cfa_offset
+						     : rule.shape == FRAME_UNKNOWN && offset > 0;
+	if (is_argument)
+		search->evidence = EVIDENCE_READ;
+	return !is_argument;
+}
+
+struct caller_search {
+	struct image *image;
+	remote_addr function, slot;
+	bool found;
+};
+
+static bool look_at_call(void *data, remote_addr target)
+{
+	struct caller_search *search = data;
+	search->found =
+		target == search->function || (search->slot && slot_at(search->image, target) == search->slot);
+	return !search->found;
+}
+
+static bool look_at_caller(void *data, struct remote_range caller)
+{
+	struct caller_search *search = data;
+	struct arch_code code = image_code(search->image, caller);
+	arch_visit_bare_calls(&code, look_at_call, search);
+	return !search->found;
+}
+
+/** A function that does not read its stack arguments is not variadic, so one caller speaks for all. */
+static bool has_bare_caller(const struct search *search, remote_addr function)
+{
+	struct caller_search callers = { .image = search->image, .function = function };
+	for (guint i = 0; i < search->imports->len; i++)
+		if (g_array_index(search->imports, struct import, i).function == function)
+			callers.slot = g_array_index(search->imports, struct import, i).slot;
+	cfi_visit_functions(search->image, false, look_at_caller, &callers);
+	return callers.found;
+}
+
+bool may_take_stack_arguments(struct image *image, struct remote_range function)
+{
+	g_autoptr(GArray) imports = read_imports(image);
+	g_autoptr(GArray) functions = g_array_new(FALSE, FALSE, sizeof function);
+	g_array_append_val(functions, function);
+	struct search search = { image, imports, functions, EVIDENCE_NONE };
+	for (guint i = 0; i < functions->len && search.evidence == EVIDENCE_NONE; i++) {
+		struct arch_code code = image_code(image, g_array_index(functions, struct remote_range, i));
+		arch_visit_frame_operands(&code, look_at_operand, &search);
+		if (search.evidence == EVIDENCE_NONE)
+			arch_visit_exits(&code, look_at_jump, &search);
+	}
+	if (search.evidence == EVIDENCE_NONE)
+		return false;
+	struct debug_info *info = debug_info_new(image);
+	bool fits = debug_info_fits_registers(info, function.start);
+	debug_info_free(info);
+	return !fits && (search.evidence == EVIDENCE_READ || !has_bare_caller(&search, function.start));
+}
