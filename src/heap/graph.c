@@ -5,7 +5,6 @@
 #include <stdckdint.h>
 
 static constexpr uint64_t REGION_BYTES = 1ULL << GRAPH_REGION_BITS;
-static constexpr uint64_t ADDRESS_LIMIT = 1ULL << 47;
 
 struct starting_tile {
 	remote_addr address;
@@ -14,7 +13,7 @@ struct starting_tile {
 
 void graph_init(struct graph *graph)
 {
-	*graph = (struct graph){ .regions = g_new0(struct graph_region, ADDRESS_LIMIT / REGION_BYTES),
+	*graph = (struct graph){ .regions = g_new0(struct graph_region, GRAPH_ADDRESS_LIMIT / REGION_BYTES),
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
 				 .crowded_words = g_array_new(FALSE, FALSE, sizeof(remote_addr)),
@@ -103,8 +102,8 @@ static void paint(struct graph *graph, struct remote_range range, bool is_block)
 
 static bool can_exist(remote_addr start, uint64_t size_bytes)
 {
-	return start < ADDRESS_LIMIT && size_bytes < ADDRESS_LIMIT &&
-	       start + size_bytes < ADDRESS_LIMIT - GRAPH_WORD;
+	return start < GRAPH_ADDRESS_LIMIT && size_bytes < GRAPH_ADDRESS_LIMIT &&
+	       start + size_bytes < GRAPH_ADDRESS_LIMIT - GRAPH_WORD;
 }
 
 /** As paint() would, but with no branch for the many blocks that lie within two lines. */
@@ -168,10 +167,11 @@ void graph_remove(struct graph *graph, struct remote_range range)
 	while (continues(graph, range.start))
 		range.start -= GRAPH_WORD;
 	while (continues(graph, range.end))
-		range.end += covers((struct remote_range){ range.end, ADDRESS_LIMIT }, GRAPH_TILE_BYTES) &&
-					     graph_tile(graph, range.end) == GRAPH_WITHIN
-				     ? GRAPH_TILE_BYTES
-				     : GRAPH_WORD;
+		range.end +=
+			covers((struct remote_range){ range.end, GRAPH_ADDRESS_LIMIT }, GRAPH_TILE_BYTES) &&
+					graph_tile(graph, range.end) == GRAPH_WITHIN
+				? GRAPH_TILE_BYTES
+				: GRAPH_WORD;
 	paint(graph, range, false);
 }
 

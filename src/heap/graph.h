@@ -11,6 +11,8 @@
 
 #define NO_NODE UINT32_MAX
 
+static constexpr uint64_t GRAPH_ADDRESS_LIMIT = 1ULL << 47;
+
 enum {
 	GRAPH_WORD = sizeof(uint64_t),
 	GRAPH_LINE_BYTES = 64 * GRAPH_WORD,
@@ -86,7 +88,7 @@ uint32_t graph_byte_node(const struct graph *graph, remote_addr address);
  * number of nodes. */
 void graph_settle_edges(struct graph *graph, size_t first, size_t end);
 
-/** @address must be below 2^47. */
+/** @address must be below GRAPH_ADDRESS_LIMIT. */
 static inline uint32_t graph_tile(const struct graph *graph, remote_addr address)
 {
 	const struct graph_region *region = &graph->regions[address >> GRAPH_REGION_BITS];

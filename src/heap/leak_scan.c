@@ -89,7 +89,7 @@ static bool next_batch(const struct graph *graph, const struct live_table *table
 	const struct live_entry *entries = live_table_slice(table, cursor, ENTRIES_IN_BATCH, &entry_count);
 	for (size_t i = 0; i < entry_count; i++) {
 		batch[found] = entries[i];
-		found += (entries[i].cohort != 0) & (entries[i].address >> 47 == 0);
+		found += (entries[i].cohort != 0) & (entries[i].address < GRAPH_ADDRESS_LIMIT);
 	}
 	for (size_t i = 0; i < found; i++) {
 		remote_addr start = batch[i].address;
@@ -250,7 +250,7 @@ static void find_allocators_roots(struct leak_scan *scan, const struct heap *hea
 static void find_roots(struct leak_scan *scan, const struct heap *heap, const GArray *threads)
 {
 	g_autoptr(GTree) set = range_set_new();
-	range_set_put(set, (struct owned_range){ .range = { 0, 1ULL << 47 } });
+	range_set_put(set, (struct owned_range){ .range = { 0, GRAPH_ADDRESS_LIMIT } });
 	exclude_non_roots(scan->census, set);
 	mark_stacks(scan->census, threads, set);
 	g_autoptr(GArray) ranges = range_set_list(set);

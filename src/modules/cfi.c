@@ -282,20 +282,26 @@ void cfi_visit_functions(struct image *image, bool only_passive,
 	}
 }
 
-static bool keep_if_it_starts_there(void *wanted, struct remote_range function)
+static bool keep_if_it_covers(void *wanted, struct remote_range function)
 {
 	struct remote_range *range = wanted;
-	if (function.start == range->start)
+	bool covers = range_contains(function, range->start);
+	if (covers)
 		*range = function;
-	return function.start != range->start;
+	return !covers;
+}
+
+struct remote_range cfi_function_at(struct image *image, remote_addr address)
+{
+	struct remote_range range = { address, address };
+	cfi_visit_functions(image, false, keep_if_it_covers, &range);
+	return range;
 }
 
 struct remote_range cfi_function_from(struct image *image, remote_addr start)
 {
 	const struct symbol *symbol = image_function_at(image, start);
-	struct remote_range range = { start, start };
-	if (symbol && symbol->range.start == start)
-		return symbol->range;
-	cfi_visit_functions(image, false, keep_if_it_starts_there, &range);
-	return range;
+	struct remote_range range =
+		symbol && symbol->range.start == start ? symbol->range : cfi_function_at(image, start);
+	return range.start == start ? range : (struct remote_range){ start, start };
 }

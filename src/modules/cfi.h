@@ -31,5 +31,7 @@ bool cfi_step(struct image *image, remote_addr address, cfi_word_reader *read, v
 /** Calls @visit until it is false. A passive function lets an exception pass with no code being run. */
 void cfi_visit_functions(struct image *image, bool only_passive,
 			 bool (*visit)(void *data, struct remote_range function), void *data);
+/** The function whose CFI covers @address; empty if there is none. */
+struct remote_range cfi_function_at(struct image *image, remote_addr address);
 /** The function that starts at @start, by its symbol or else its CFI; empty if there is none. */
 struct remote_range cfi_function_from(struct image *image, remote_addr start);

@@ -64,15 +64,6 @@ static remote_addr slot_at(struct image *image, remote_addr address)
 	return arch_slot_jumped_through(&code);
 }
 
-static bool keep_if_it_covers(void *wanted, struct remote_range function)
-{
-	struct remote_range *range = wanted;
-	bool covers = range_contains(function, range->start);
-	if (covers)
-		*range = function;
-	return !covers;
-}
-
 /** Adds the function at @address to the search. False if that cannot be done. */
 static bool follow(struct search *search, remote_addr address)
 {
@@ -82,9 +73,7 @@ static bool follow(struct search *search, remote_addr address)
 	const struct symbol *symbol = image_function_at(search->image, address);
 	if (symbol && is_known_to_take_none(symbol->name))
 		return true;
-	struct remote_range function = symbol ? symbol->range : (struct remote_range){ address, address };
-	if (!symbol)
-		cfi_visit_functions(search->image, false, keep_if_it_covers, &function);
+	struct remote_range function = symbol ? symbol->range : cfi_function_at(search->image, address);
 	g_array_append_val(search->functions, function);
 	return function.start < function.end && search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
 }

@@ -1,11 +1,6 @@
 // build: cc -O2 -g {src} -o {out}
 /* A clone() child that ends in a jump to a probed function, with only the return address left on its stack. */
-#include "corpus.h"
-#include <sched.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-
-enum { STACK_BYTES = 1 << 20, PAGE_BYTES = 4096 };
+#include "clone_child.h"
 
 SITE site_parent(size_t n)
 {
@@ -25,17 +20,6 @@ static void discard(void *block)
 static void *make(void *size)
 {
 	return malloc((size_t)size);
-}
-
-static void run_child(void *function, void *argument)
-{
-	char *stack = mmap(NULL, STACK_BYTES + PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
-			   -1, 0);
-	CHECK(mprotect(stack + STACK_BYTES, PAGE_BYTES, PROT_NONE) == 0);
-	int status = 0;
-	pid_t pid = clone((int (*)(void *))function, stack + STACK_BYTES, CLONE_VM | CLONE_VFORK | SIGCHLD,
-			  argument);
-	CHECK(waitpid(pid, &status, 0) == pid && WIFEXITED(status));
 }
 
 int main(void)

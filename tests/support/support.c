@@ -127,9 +127,11 @@ int setting(const char *name, int otherwise)
 
 const char *build(const char *source, const char *command)
 {
-	const char *path = source_path(source), *header = source_path("corpus/corpus.h");
+	const char *path = source_path(source);
+	const char *headers = text_of("%s%s", file_text(source_path("corpus/corpus.h")),
+				      file_text(source_path("corpus/clone_child.h")));
 	g_autofree char *digest = g_compute_checksum_for_string(
-		G_CHECKSUM_SHA1, text_of("%s%s%s", command, file_text(path), file_text(header)), -1);
+		G_CHECKSUM_SHA1, text_of("%s%s%s", command, file_text(path), headers), -1);
 	g_autofree char *name = g_path_get_basename(source);
 	name[strcspn(name, ".")] = '\0';
 	const char *place = text_of("%s/%.12s", from_make("TEST_PROGRAMS"), digest);

@@ -200,17 +200,27 @@ void arch_visit_bare_calls(const struct arch_code *code, bool (*visit)(void *dat
 	}
 }
 
+/** False unless the code at @address is a jump, perhaps behind a landing pad. */
+static bool decode_jump(const struct arch_code *code, remote_addr address, struct instruction *jump)
+{
+	return instruction_decode(code, address, jump) &&
+	       (jump->info.mnemonic != ZYDIS_MNEMONIC_ENDBR64 || instruction_decode(code, jump->next, jump)) &&
+	       jump->info.mnemonic == ZYDIS_MNEMONIC_JMP;
+}
+
+remote_addr arch_jump_target(const struct arch_code *code, remote_addr address)
+{
+	struct instruction jump;
+	return decode_jump(code, address, &jump) ? jump.target : 0;
+}
+
 remote_addr arch_slot_jumped_through(const struct arch_code *code)
 {
-	struct instruction instruction = { .next = code->address };
-	do {
-		if (!instruction_decode(code, instruction.next, &instruction))
-			return 0;
-	} while (instruction.info.mnemonic == ZYDIS_MNEMONIC_ENDBR64);
-	const ZydisDecodedOperand *to = &instruction.operands[0];
-	return instruction.info.mnemonic == ZYDIS_MNEMONIC_JMP && to->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+	struct instruction jump;
+	const ZydisDecodedOperand *to = &jump.operands[0];
+	return decode_jump(code, code->address, &jump) && to->type == ZYDIS_OPERAND_TYPE_MEMORY &&
 			       to->mem.base == ZYDIS_REGISTER_RIP
-		       ? instruction.next + (uint64_t)to->mem.disp.value
+		       ? jump.next + (uint64_t)to->mem.disp.value
 		       : 0;
 }
 

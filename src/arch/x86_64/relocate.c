@@ -340,14 +340,3 @@ struct arch_patch arch_trap(remote_addr address)
 {
 	return (struct arch_patch){ address, ARCH_TRAP_BYTES, { OPCODE_TRAP } };
 }
-
-remote_addr arch_jump_target(const struct arch_code *code, remote_addr address)
-{
-	struct instruction instruction;
-	if (!instruction_decode(code, address, &instruction))
-		return 0;
-	if (instruction.info.mnemonic == ZYDIS_MNEMONIC_ENDBR64 &&
-	    !instruction_decode(code, instruction.next, &instruction))
-		return 0;
-	return instruction.info.mnemonic == ZYDIS_MNEMONIC_JMP ? instruction.target : 0;
-}
