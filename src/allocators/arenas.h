@@ -113,17 +113,35 @@ struct arena {
 	GArray *classes; /* struct size_class, by class_index(); most are empty */
 };
 
+enum { BLOCK_LIST_ROWS = 1 << 14 };
+
+/** The blocks that an allocator has handed out, a part at a time. */
+struct block_list {
+	struct remote_range *rows;
+	size_t count;
+	/** Takes the rows, and leaves room for BLOCK_LIST_ROWS. */
+	void (*hand_over)(struct block_list *list);
+	GArray *cached; /* struct remote_range: those that have turned out to be in a thread's cache */
+};
+
+/** @list may be NULL. */
+static inline void block_list_add(struct block_list *list, struct remote_range block)
+{
+	if (!list)
+		return;
+	list->rows[list->count] = block;
+	if (++list->count == BLOCK_LIST_ROWS)
+		list->hand_over(list);
+}
+
 /** What the readers of one process fill in. */
 struct reading {
 	struct tally tally;
 	GPtrArray *arenas;
 	GPtrArray *notes; /* each says what is wrong with the figures, in a sentence */
 	bool partial;
-	bool missed_heaps; /* any anonymous memory may be the allocator's */
-	/** If set, told of the blocks that an allocator has handed out, @count side by side; and then of each
-	 * that has turned out to be cached, with a @count of 0. */
-	void (*blocks_found)(void *data, remote_addr start, uint64_t size_bytes, size_t count);
-	void *data;
+	bool missed_heaps;         /* any anonymous memory may be the allocator's */
+	struct block_list *blocks; /* NULL unless somebody wants them */
 };
 
 /** With the figures in the mask @measured at 0, and the others unknown. */

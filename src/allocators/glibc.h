@@ -43,6 +43,19 @@ struct chunk_row {
 /** Accounts for each chunk. Appends to @caches the address of each that has the size of a thread's cache. */
 void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GArray *caches);
 
+/* glibc_lists.c */
+
+/** What has been read of the links in free chunks. */
+typedef struct glibc_links glibc_links;
+
+struct glibc_links *glibc_links_new(const struct residency *residency);
+void glibc_links_free(struct glibc_links *links);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(glibc_links, glibc_links_free)
+/** Appends the chunks of a list that links blocks at @link_offset from their chunks. False if one is not of
+ * @size_bytes, or there are more than @limit. */
+bool glibc_follow_list(struct glibc_links *links, remote_addr first, uint64_t link_offset, uint64_t size_bytes,
+		       uint64_t limit, GArray *chunks);
+
 /* glibc_unlisted.c */
 
 /** The end of glibc's parameters, whose start has varied. */

@@ -30,15 +30,20 @@ static void move_window(struct walk *walk, remote_addr at)
 	residency_read(walk->reading->tally.residency, at, walk->bytes, walk->window.end - at);
 }
 
+static inline uint64_t word_in(const uint8_t *bytes, size_t offset)
+{
+	uint64_t word = 0;
+	memcpy(&word, bytes + offset, sizeof word);
+	return word;
+}
+
 /** The size field of the chunk at @chunk, with its flags; 0 if that is not resident. */
 static inline uint64_t size_field(struct walk *walk, remote_addr chunk)
 {
 	remote_addr at = chunk + sizeof(uint64_t);
 	if (!range_contains(walk->window, at))
 		move_window(walk, at);
-	uint64_t field = 0;
-	memcpy(&field, walk->bytes + (at - walk->window.start), sizeof field);
-	return field;
+	return word_in(walk->bytes, at - walk->window.start);
 }
 
 static remote_addr row_end(const struct chunk_row *row)
@@ -58,15 +63,17 @@ static bool is_plausible(const struct chunk_row *row, remote_addr chunk, uint64_
 static void add_free_run(struct walk *walk, struct remote_range run, bool is_top)
 {
 	struct arena *arena = walk->row->arena;
-	remote_addr first = MIN(align_up(run.start + FREE_HEADER_BYTES, ARCH_PAGE_BYTES), run.end);
-	struct remote_range pages = { first, MAX(first, align_down(run.end, ARCH_PAGE_BYTES)) };
-	uint64_t resident_bytes = arena_claim(walk->reading, arena, pages, ROW_RETURNABLE);
-	// It leaves the top of a thread's arena alone. Only free() shrinks that.
-	arena->figures[is_top && arena->index ? ARENA_UNTRIMMABLE_TOP : ARENA_RETURNABLE] +=
-		(int64_t)resident_bytes;
-	arena_claim(walk->reading, arena, (struct remote_range){ run.start, pages.start }, ROW_PINNED);
-	arena_claim(walk->reading, arena, (struct remote_range){ pages.end, run.end }, ROW_PINNED);
+	struct remote_range pages = { align_up(run.start + FREE_HEADER_BYTES, ARCH_PAGE_BYTES),
+				      align_down(run.end, ARCH_PAGE_BYTES) };
 	arena->figures[ARENA_FREE] += (int64_t)(run.end - run.start);
+	if (pages.start < pages.end) {
+		// It leaves the top of a thread's arena alone. Only free() shrinks that.
+		arena->figures[is_top && arena->index ? ARENA_UNTRIMMABLE_TOP : ARENA_RETURNABLE] +=
+			(int64_t)arena_claim(walk->reading, arena, pages, ROW_RETURNABLE);
+		arena_claim(walk->reading, arena, (struct remote_range){ run.start, pages.start }, ROW_PINNED);
+		run.start = pages.end;
+	}
+	arena_claim(walk->reading, arena, run, ROW_PINNED);
 }
 
 static void end_run(struct walk *walk, remote_addr next_start)
@@ -90,24 +97,49 @@ static bool is_in_fast_bin(struct walk *walk, remote_addr chunk)
 	return walk->fast_chunk == chunk;
 }
 
-static void add_chunk(struct walk *walk, struct remote_range chunk, bool is_free, GArray *caches)
+static inline void count_used(struct size_class *classes, struct block_list *blocks, struct remote_range chunk,
+			      GArray *caches)
+{
+	uint64_t size_bytes = chunk.end - chunk.start;
+	struct size_class *class = &classes[class_index(size_bytes)];
+	class->blocks++;
+	class->live_bytes += size_bytes;
+	if (G_UNLIKELY(size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES))
+		g_array_append_vals(caches, &(struct remote_range){ chunk.start, chunk.end }, 1);
+	// A block runs on into the first word of the next chunk.
+	block_list_add(blocks,
+		       (struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end + sizeof(uint64_t) });
+}
+
+/** Counts the chunks from @chunk on that are plainly in use and within the window, with few enough variables
+ * for registers. Returns the first that is not. */
+static remote_addr pass_used_chunks(const struct walk *walk, remote_addr chunk, GArray *caches)
+{
+	const struct chunk_row row = *walk->row;
+	const uint8_t *bytes = walk->bytes;
+	const remote_addr first = walk->window.start - sizeof(uint64_t),
+			  limit = MIN(walk->window.end - sizeof(uint64_t), walk->fast_chunk);
+	struct size_class *classes = walk->classes;
+	struct block_list *blocks = walk->reading->blocks;
+	for (uint64_t field = word_in(bytes, chunk - first); is_plausible(&row, chunk, field);) {
+		remote_addr next = chunk + (field & ~(uint64_t)CHUNK_FLAGS);
+		if (next >= limit || !((field = word_in(bytes, next - first)) & CHUNK_FOLLOWS_USED))
+			break;
+		count_used(classes, blocks, (struct remote_range){ chunk, next }, caches);
+		chunk = next;
+	}
+	return chunk;
+}
+
+/** Returns where the walk goes on. */
+static remote_addr add_chunk(struct walk *walk, struct remote_range chunk, bool is_free, GArray *caches)
 {
 	if (is_free != walk->run_is_free)
 		end_run(walk, chunk.start);
-	walk->run.end = chunk.end;
 	walk->run_is_free = is_free;
-	if (is_free)
-		return;
-	uint64_t size_bytes = chunk.end - chunk.start;
-	struct size_class *class = &walk->classes[class_index(size_bytes)];
-	class->blocks++;
-	class->live_bytes += size_bytes;
-	if (size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES)
-		g_array_append_vals(caches, &(struct remote_range){ chunk.start, chunk.end }, 1);
-	// A block runs on into the first word of the next chunk.
-	if (walk->reading->blocks_found)
-		walk->reading->blocks_found(walk->reading->data, chunk.start + CHUNK_HEADER_BYTES,
-					    size_bytes - sizeof(uint64_t), 1);
+	if (!is_free)
+		count_used(walk->classes, walk->reading->blocks, chunk, caches);
+	return walk->run.end = is_free ? chunk.end : pass_used_chunks(walk, chunk.end, caches);
 }
 
 static bool starts_a_chain(struct walk *walk, remote_addr chunk)
@@ -144,14 +176,14 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 			     .read_bytes = ARCH_PAGE_BYTES,
 			     .run = { row->range.start, row->range.start } };
 	remote_addr chunk = row->range.start, end = row_end(row);
-	for (uint64_t field = size_field(&walk, chunk); chunk < end;) {
+	while (chunk < end) {
+		uint64_t field = size_field(&walk, chunk);
 		if (is_plausible(row, chunk, field)) {
 			remote_addr next = chunk + (field & ~(uint64_t)CHUNK_FLAGS);
 			field = size_field(&walk, next);
 			// A header that is not there says nothing of the chunk before it.
 			bool is_free = (field && !(field & CHUNK_FOLLOWS_USED)) || is_in_fast_bin(&walk, chunk);
-			add_chunk(&walk, (struct remote_range){ chunk, next }, is_free, caches);
-			chunk = next;
+			chunk = add_chunk(&walk, (struct remote_range){ chunk, next }, is_free, caches);
 			continue;
 		}
 		// Two headers with no chunks fence off the end of a heap, and what the program has taken by
@@ -170,7 +202,6 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 			arena_claim(reading, row->arena, skipped, ROW_METADATA);
 		}
 		end_run(&walk, chunk = skipped.end);
-		field = size_field(&walk, chunk);
 	}
 	if (!walk.run_is_free || !row->top)
 		end_run(&walk, end);

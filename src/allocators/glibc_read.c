@@ -28,6 +28,7 @@ struct heap_header {
 struct survey_of_glibc {
 	struct reading *reading;
 	struct peeker peeker;
+	struct glibc_links *links;
 	struct remote_range data;
 	GArray *caches;    /* struct remote_range: chunks that may be threads' caches */
 	GHashTable *heaps; /* a thread heap's address to its arena */
@@ -111,42 +112,6 @@ static remote_addr find_arenas(struct survey_of_glibc *survey, GArray *arenas)
 	return 0;
 }
 
-/** Reads the link in a chunk of @size_bytes. False if there is no such chunk at @chunk. */
-static bool read_link(const struct survey_of_glibc *survey, remote_addr chunk, uint64_t size_bytes,
-		      uint64_t *link)
-{
-	uint64_t words[2];
-	bool fits =
-		chunk % CHUNK_HEADER_BYTES == 0 &&
-		residency_read_cached(survey->reading->tally.residency, chunk + WORD, words, sizeof words) &&
-		(words[0] & ~(uint64_t)CHUNK_FLAGS) == size_bytes;
-	*link = fits ? words[1] : *link;
-	return fits;
-}
-
-/** Appends the chunks of a list that links blocks at @link_offset from their chunks. False if one is not of
- * @size_bytes. */
-static bool follow_list(const struct survey_of_glibc *survey, remote_addr first, uint64_t link_offset,
-			uint64_t size_bytes, uint64_t limit, GArray *chunks)
-{
-	remote_addr mark = 0;
-	uint64_t link = first, mask = 0;
-	for (uint64_t count = 1; link && link != mask; count++) {
-		// From 2.32, a link is mixed with the address at which it is stored.
-		remote_addr chunk = (link ^ mask) - link_offset;
-		if (!read_link(survey, chunk, size_bytes, &link) &&
-		    !read_link(survey, chunk = link - link_offset, size_bytes, &link))
-			return false;
-		// Comparing with a mark that moves at each power of two finds a cycle.
-		if (count > limit || chunk == mark)
-			return false;
-		mark = count & (count - 1) ? mark : chunk;
-		mask = (chunk + CHUNK_HEADER_BYTES) >> 12;
-		g_array_append_val(chunks, chunk);
-	}
-	return true;
-}
-
 static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_addr arena, remote_addr last_bin,
 				int32_t index)
 {
@@ -154,8 +119,8 @@ static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_add
 	remote_addr bins = last_bin + (uint64_t)FAST_FROM_LAST_BIN;
 	// 2.43 has none.
 	for (uint64_t i = 0; bins > arena && i < FAST_BINS; i++)
-		if (!follow_list(survey, peek_word(&survey->peeker, bins + i * WORD), 0,
-				 CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, UINT32_MAX, chunks))
+		if (!glibc_follow_list(survey->links, peek_word(&survey->peeker, bins + i * WORD), 0,
+				       CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, UINT32_MAX, chunks))
 			reading_fall_short(
 				survey->reading,
 				"A fast bin of glibc's arena %d was changing or is corrupt, so some free "
@@ -302,9 +267,10 @@ static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, u
 		&reading->tally, (struct remote_range){ start, start + size_bytes });
 	arena->figures[ARENA_LIVE] -= (int64_t)size_bytes;
 	arena->figures[ARENA_CACHED] += (int64_t)size_bytes;
-	if (reading->blocks_found)
-		reading->blocks_found(reading->data, start + CHUNK_HEADER_BYTES,
-				      size_bytes - CHUNK_HEADER_BYTES, 0);
+	if (reading->blocks)
+		g_array_append_vals(reading->blocks->cached,
+				    &(struct remote_range){ start + CHUNK_HEADER_BYTES, start + size_bytes },
+				    1);
 }
 
 /** A cache has counts and then lists, and nothing else would have lists of just those sizes. */
@@ -322,8 +288,8 @@ static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk
 	for (size_t i = 0; i < SMALL_CACHED_SIZES; i++) {
 		guint before = chunks->len;
 		// From 2.42 the counts are of the room that is left.
-		if (!follow_list(survey, lists[i], CHUNK_HEADER_BYTES, CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES,
-				 MAX_CACHED_CHUNKS, chunks) ||
+		if (!glibc_follow_list(survey->links, lists[i], CHUNK_HEADER_BYTES,
+				       CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, MAX_CACHED_CHUNKS, chunks) ||
 		    (sizes < MAX_CACHED_SIZES && chunks->len - before != counts[i]))
 			return;
 		ends[i] = chunks->len;
@@ -339,7 +305,9 @@ bool glibc_read(struct remote_range data, struct reading *reading)
 	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	g_autoptr(GArray) caches = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	g_autoptr(GHashTable) heaps = g_hash_table_new(NULL, NULL);
+	g_autoptr(glibc_links) links = glibc_links_new(reading->tally.residency);
 	struct survey_of_glibc survey = { .reading = reading,
+					  .links = links,
 					  .peeker = peeker_of_residency(reading->tally.residency),
 					  .data = data,
 					  .caches = caches,

@@ -49,22 +49,41 @@ bool glibc_find_totals(struct reading *reading, struct remote_range data, struct
 typedef remote_addr page_test(struct reading *reading, const struct mapping *row, remote_addr page,
 			      uint64_t field, void *data);
 
+/** Puts up to @limit pages from the start of @rest that nobody has claimed in @pages, and takes them off @rest.
+ */
+static size_t next_unclaimed(struct tally *tally, struct remote_range *rest, remote_addr *pages, size_t limit)
+{
+	size_t count = 0;
+	for_each_page (step, tally, *rest) {
+		rest->start = step.end;
+		pages[count] = step.start;
+		count += !step.page->rest && page_unclaimed_bytes(step.page) == ARCH_PAGE_BYTES;
+		if (count == limit)
+			break;
+	}
+	return count;
+}
+
 static void visit_unclaimed_pages(struct reading *reading, page_test *test, void *data)
 {
 	const struct residency *residency = reading->tally.residency;
 	const struct maps *list = residency->maps;
-	remote_addr done_to = 0;
+	remote_addr done_to = 0, pages[MAX_GATHERED];
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++) {
 		if (row->inode || !row->writable || row->executable ||
 		    (*row->path && !g_str_has_prefix(row->path, "[anon")))
 			continue;
-		for_each_page (step, &reading->tally, row->range) {
-			uint64_t header[2];
-			if (step.start >= done_to && !step.page->rest &&
-			    page_unclaimed_bytes(step.page) == ARCH_PAGE_BYTES &&
-			    residency_read(residency, step.start, header, sizeof header) && !header[0] &&
-			    header[1])
-				done_to = test(reading, row, step.start, header[1], data);
+		struct remote_range rest = row->range;
+		// The pages within a find need not be read, so few are taken at a time after one.
+		for (size_t count = 1, limit = 1; count;
+		     limit = done_to >= rest.start ? 1 : MIN(2 * limit, MAX_GATHERED)) {
+			uint64_t headers[MAX_GATHERED][2];
+			rest.start = MAX(rest.start, align_up(done_to, ARCH_PAGE_BYTES));
+			count = next_unclaimed(&reading->tally, &rest, pages, limit);
+			residency_gather(residency, pages, count, headers, sizeof *headers);
+			for (size_t i = 0; i < count; i++)
+				if (pages[i] >= done_to && !headers[i][0] && headers[i][1])
+					done_to = test(reading, row, pages[i], headers[i][1], data);
 		}
 	}
 }
@@ -169,9 +188,8 @@ static void add_block(struct reading *reading, struct arena *arena, const struct
 	class->live_bytes += size_bytes;
 	arena_claim(reading, arena, block->range, ROW_LIVE);
 	arena_add_extent(arena, block->range, STATE_ACTIVE);
-	if (reading->blocks_found)
-		reading->blocks_found(reading->data, block->chunk + CHUNK_HEADER_BYTES,
-				      block->range.end - block->chunk - CHUNK_HEADER_BYTES, 1);
+	block_list_add(reading->blocks,
+		       (struct remote_range){ block->chunk + CHUNK_HEADER_BYTES, block->range.end });
 }
 
 void glibc_read_mapped_blocks(struct reading *reading, const struct glibc_totals *totals)

@@ -95,13 +95,11 @@ static void add_slab(struct reading *reading, struct arena *arena, const struct 
 	arena->figures[ARENA_LIVE] += (int64_t)live_bytes;
 	arena->figures[ARENA_RESIDENT] += (int64_t)(resident_bytes + pinned_bytes);
 	arena->figures[ARENA_PINNED] += (int64_t)pinned_bytes;
-	for (uint64_t slot = 0, first = 0; reading->blocks_found && slot <= slots; slot++) {
-		if (slot < slots && !slot_is_free(slab, slot))
-			continue;
-		if (slot > first)
-			reading->blocks_found(reading->data, slab->range.start + first * slab->class_bytes,
-					      slab->class_bytes, slot - first);
-		first = slot + 1;
+	for (uint64_t slot = 0; reading->blocks && slot < slots; slot++) {
+		remote_addr start = slab->range.start + slot * slab->class_bytes;
+		if (!slot_is_free(slab, slot))
+			block_list_add(reading->blocks,
+				       (struct remote_range){ start, start + slab->class_bytes });
 	}
 }
 
@@ -125,8 +123,7 @@ static void add_large_block(struct reading *reading, struct arena *arena, const 
 	class->resident_bytes += padding_bytes;
 	class->pinned_bytes += padding_bytes;
 	arena->figures[ARENA_LIVE] += (int64_t)size_bytes;
-	if (reading->blocks_found)
-		reading->blocks_found(reading->data, block.start, block.end - block.start, 1);
+	block_list_add(reading->blocks, block);
 }
 
 static void add_extent(struct walk *walk, const struct jemalloc_extent *extent)

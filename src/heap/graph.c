@@ -1,9 +1,5 @@
 #include "heap/graph.h"
 
-#include "target/helper.h"
-
-#include <stdckdint.h>
-
 static constexpr uint64_t REGION_BYTES = 1ULL << GRAPH_REGION_BITS;
 
 struct starting_tile {
@@ -17,7 +13,6 @@ void graph_init(struct graph *graph)
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
 				 .crowded_words = g_array_new(FALSE, FALSE, sizeof(remote_addr)),
-				 .more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges)),
 				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
 	// These stay empty, for the tiles that have no block.
 	segment_reserve(&graph->lines, sizeof(struct graph_line[GRAPH_TILE_LINES]));
@@ -32,8 +27,8 @@ void graph_clear(struct graph *graph)
 	g_array_unref(graph->starting_tiles);
 	g_array_unref(graph->crowded_words);
 	segment_free(&graph->lines);
-	segment_free(&graph->edge_counts);
-	g_array_unref(graph->more_edges);
+	for (size_t i = 0; i < MAX_SHARES; i++)
+		segment_free(&graph->shares[i].lines);
 	segment_free(&graph->edges);
 }
 
@@ -100,56 +95,63 @@ static void paint(struct graph *graph, struct remote_range range, bool is_block)
 	}
 }
 
-static bool can_exist(remote_addr start, uint64_t size_bytes)
+[[gnu::noinline]] static struct graph_line *fill_slowly(struct graph *graph, struct remote_range block)
 {
-	return start < GRAPH_ADDRESS_LIMIT && size_bytes < GRAPH_ADDRESS_LIMIT &&
-	       start + size_bytes < GRAPH_ADDRESS_LIMIT - GRAPH_WORD;
+	paint(graph,
+	      (struct remote_range){ align_up(block.start, GRAPH_WORD), align_down(block.end, GRAPH_WORD) },
+	      true);
+	graph->has_unaligned_block |= block.start % GRAPH_WORD != 0;
+	return use_line(graph, block.start);
 }
 
-/** As paint() would, but with no branch for the many blocks that lie within two lines. */
-static inline void fill(struct graph *graph, remote_addr start, remote_addr end)
+/** Marks the whole words of @block, and returns its first line. Most lie within two lines of one tile. */
+static inline struct graph_line *fill(struct graph *graph, struct remote_range block)
 {
-	start = align_up(start, GRAPH_WORD);
-	end = align_down(end, GRAPH_WORD);
-	if (end - start > GRAPH_LINE_BYTES) {
-		paint(graph, (struct remote_range){ start, end }, true);
-		return;
+	uint64_t differing = block.start ^ block.end;
+	if (block.end - block.start > GRAPH_LINE_BYTES || differing >= GRAPH_TILE_BYTES ||
+	    block.start % GRAPH_WORD)
+		return fill_slowly(graph, block);
+	struct graph_line *line = use_line(graph, block.start);
+	uint64_t crosses = differing >= GRAPH_LINE_BYTES, before_end = graph_bit(block.end) - 1;
+	line->whole |= -graph_bit(block.start) & (before_end | -crosses);
+	line[crosses].whole |= before_end & -crosses;
+	return line;
+}
+
+/** For blocks that come in no order. */
+static inline void fetch_ahead(const struct graph *graph, const struct remote_range *block,
+			       const struct remote_range *end)
+{
+	enum { BLOCKS_AHEAD = 32 };
+	const struct remote_range *ahead = end - block > BLOCKS_AHEAD ? block + BLOCKS_AHEAD : block;
+	uint32_t tile = graph_tile(graph, ahead->start % GRAPH_ADDRESS_LIMIT);
+	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start));
+	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->end));
+}
+
+void graph_add_tracked(struct graph *graph, const struct remote_range *blocks, size_t count)
+{
+	for (const struct remote_range *next = blocks; next < blocks + count; next++) {
+		const struct remote_range block = *next;
+		fetch_ahead(graph, next, blocks + count);
+		if (!graph_can_hold(block))
+			continue;
+		struct graph_line *line = fill(graph, block);
+		if (G_UNLIKELY(line->starts & graph_bit(block.start)))
+			g_array_append_vals(graph->crowded_words,
+					    &(remote_addr){ align_down(block.start, GRAPH_WORD) }, 1);
+		line->starts |= graph_bit(block.start);
+		line->tracked |= graph_bit(block.start);
+		if (block.end % GRAPH_WORD)
+			use_line(graph, block.end)->tracked |= graph_bit(block.end);
 	}
-	uint64_t crosses = -(uint64_t)((start ^ end) >= GRAPH_LINE_BYTES), before_end = graph_bit(end) - 1;
-	use_line(graph, start)->whole |= -graph_bit(start) & (before_end | crosses);
-	use_line(graph, end)->whole |= before_end & crosses;
 }
 
-bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_bytes)
+void graph_add_older(struct graph *graph, const struct remote_range *blocks, size_t count)
 {
-	remote_addr end = start + MAX(size_bytes, 1);
-	if (!can_exist(start, size_bytes))
-		return false;
-	struct graph_line *line = use_line(graph, start);
-	if (G_UNLIKELY(line->starts & graph_bit(start)))
-		g_array_append_vals(graph->crowded_words, &(remote_addr){ align_down(start, GRAPH_WORD) }, 1);
-	line->starts |= graph_bit(start);
-	line->tracked |= graph_bit(start);
-	graph->has_unaligned_block |= start % GRAPH_WORD != 0;
-	fill(graph, start, end);
-	use_line(graph, end)->tracked |= end % GRAPH_WORD ? graph_bit(end) : 0;
-	return true;
-}
-
-void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes, size_t count)
-{
-	uint64_t total_bytes = 0;
-	if (ckd_mul(&total_bytes, size_bytes, count) || !can_exist(start, total_bytes))
-		return;
-	for (remote_addr at = start, end = start + total_bytes; at < end;) {
-		uint64_t starts = 0;
-		struct graph_line *line = use_line(graph, at);
-		for (remote_addr limit = MIN(end, align_down(at, GRAPH_LINE_BYTES) + GRAPH_LINE_BYTES);
-		     at < limit; at += size_bytes)
-			starts |= graph_bit(at);
-		line->starts |= starts;
-	}
-	fill(graph, start, start + total_bytes);
+	for (const struct remote_range *block = blocks; block < blocks + count; block++)
+		if (graph_can_hold(*block))
+			fill(graph, *block)->starts |= graph_bit(block->start);
 }
 
 /** Whether the word at @address belongs to the same block as the one before it. */
@@ -159,10 +161,8 @@ static bool continues(const struct graph *graph, remote_addr address)
 	return line.whole & ~line.starts & graph_bit(address);
 }
 
-void graph_remove(struct graph *graph, struct remote_range range)
+static void remove_overlapping(struct graph *graph, struct remote_range range)
 {
-	if (!can_exist(range.start, range.end - range.start))
-		return;
 	range = (struct remote_range){ align_down(range.start, GRAPH_WORD), align_up(range.end, GRAPH_WORD) };
 	while (continues(graph, range.start))
 		range.start -= GRAPH_WORD;
@@ -173,6 +173,15 @@ void graph_remove(struct graph *graph, struct remote_range range)
 				? GRAPH_TILE_BYTES
 				: GRAPH_WORD;
 	paint(graph, range, false);
+}
+
+void graph_remove(struct graph *graph, const struct remote_range *blocks, size_t count)
+{
+	for (const struct remote_range *block = blocks; block < blocks + count; block++) {
+		fetch_ahead(graph, block, blocks + count);
+		if (graph_can_hold(*block))
+			remove_overlapping(graph, *block);
+	}
 }
 
 /** @entry is for all of @tiles. Returns how many blocks start before their end. */

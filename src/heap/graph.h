@@ -8,6 +8,7 @@
 
 #include "arch/arch.h"
 #include "heap/segment.h"
+#include "target/helper.h"
 
 #define NO_NODE UINT32_MAX
 
@@ -43,8 +44,16 @@ struct graph_region {
 /** With this, an edge is the number of a bit among all lines, until graph_settle_edges(). */
 static constexpr uint32_t GRAPH_UNSETTLED = 1U << 31;
 
-struct more_edges {
-	uint32_t node, count;
+/** Which words of the line at @address have an edge. */
+struct pointer_line {
+	remote_addr address;
+	uint64_t words;
+};
+
+/** Some lines, in order of address, whose edges follow each other. */
+struct edge_share {
+	struct segment lines; /* struct pointer_line */
+	size_t line_count, first_edge;
 };
 
 struct graph {
@@ -61,22 +70,29 @@ struct graph {
 	struct remote_range span;
 	GArray *starting_tiles;
 	/* From scanner_link() on. */
-	struct segment edges; /* uint32_t: where they lead, in the order of the nodes that they come from */
+	struct segment edges; /* uint32_t: where they lead, in the order of their words */
 	size_t edge_count;
-	struct segment edge_counts; /* uint8_t, for each node */
-	GArray *more_edges;         /* what those leave out, in order of node */
+	struct edge_share shares[MAX_SHARES];
 };
 
 void graph_init(struct graph *graph);
 void graph_clear(struct graph *graph);
 
-/** Where two blocks overlap, what follows the later start is the later one's. False if no process could have
- * such a block. */
-bool graph_add_tracked(struct graph *graph, remote_addr start, uint64_t size_bytes);
-/** The same for @count blocks side by side that are not in the live table. */
-void graph_add_older(struct graph *graph, remote_addr start, uint64_t size_bytes, size_t count);
-/** Removes each block that overlaps @range. Call it before any tracked one is added. */
-void graph_remove(struct graph *graph, struct remote_range range);
+/** False if no process could have such a block. */
+static inline bool graph_can_hold(struct remote_range block)
+{
+	return block.start < block.end && block.end < GRAPH_ADDRESS_LIMIT - GRAPH_WORD;
+}
+
+/** Each passes over a block that the graph cannot hold. */
+typedef void graph_change(struct graph *graph, const struct remote_range *blocks, size_t count);
+/** For blocks that are not in the live table. */
+graph_change graph_add_older;
+/** Removes each block that overlaps one of these. Call it before any tracked one is added. */
+graph_change graph_remove;
+/** Where two overlap, what follows the later start is the later one's. */
+graph_change graph_add_tracked;
+
 /** Call once all blocks are added. False if there are too many. */
 bool graph_number(struct graph *graph);
 /** The first word of @node, or its byte of a crowded word. */

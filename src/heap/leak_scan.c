@@ -1,63 +1,10 @@
-/* Finds the blocks and the roots of a stopped process. leak_verdict.c draws the conclusions. */
+/* Reads a stopped process, and finds its roots. leak_verdict.c draws the conclusions. */
 #include "heap/leak_scan.h"
 
 #include "allocators/glibc.h"
 #include "heap/model.h"
 
 #include <string.h>
-
-/** A site's path leads to the nearest of so many of its blocks. */
-enum { EXAMPLES_OF_SITE = 4096, ENTRIES_IN_BATCH = 128, ROWS_IN_PARCEL = 2048 };
-
-struct older_blocks {
-	remote_addr start;
-	uint64_t size_bytes;
-	size_t count; /* as for a reading's blocks_found() */
-};
-
-struct parcel {
-	size_t count;
-	struct older_blocks rows[ROWS_IN_PARCEL];
-};
-
-static void unpack(void *job, void *graph)
-{
-	g_autofree struct parcel *parcel = job;
-	for (const struct older_blocks *row = parcel->rows; row < parcel->rows + parcel->count; row++)
-		if (row->count)
-			graph_add_older(graph, row->start, row->size_bytes, row->count);
-		else
-			graph_remove(graph, (struct remote_range){ row->start, row->start + row->size_bytes });
-}
-
-/** Finding the older blocks takes one thread, so another puts them in the graph. */
-struct courier {
-	GThreadPool *unpacker;
-	struct parcel *parcel;
-};
-
-static void add_older_blocks(void *data, remote_addr start, uint64_t size_bytes, size_t count)
-{
-	struct courier *courier = data;
-	courier->parcel->rows[courier->parcel->count++] = (struct older_blocks){ start, size_bytes, count };
-	if (courier->parcel->count == ROWS_IN_PARCEL) {
-		g_thread_pool_push(courier->unpacker, courier->parcel, NULL);
-		(courier->parcel = g_new(struct parcel, 1))->count = 0;
-	}
-}
-
-static void take_census_with_blocks(struct leak_scan *scan)
-{
-	struct courier courier = { helper_thread_new(unpack, &scan->graph), g_new0(struct parcel, 1) };
-	struct reading *reading = &scan->census->reading;
-	reading->blocks_found = add_older_blocks;
-	reading->data = &courier;
-	census_take(scan->census);
-	reading->blocks_found = NULL;
-	reading->data = NULL;
-	g_thread_pool_push(courier.unpacker, courier.parcel, NULL);
-	helper_finish(courier.unpacker);
-}
 
 struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
 {
@@ -79,64 +26,6 @@ void leak_scan_free(struct leak_scan *scan)
 	g_array_unref(scan->examples);
 	g_clear_pointer(&scan->top_sites, g_array_unref);
 	g_free(scan);
-}
-
-/** Puts the next blocks of @table in @batch, and fetches their lines. False after the last. */
-static bool next_batch(const struct graph *graph, const struct live_table *table, struct live_cursor *cursor,
-		       struct live_entry *batch, size_t *count)
-{
-	size_t entry_count = 0, found = 0;
-	const struct live_entry *entries = live_table_slice(table, cursor, ENTRIES_IN_BATCH, &entry_count);
-	for (size_t i = 0; i < entry_count; i++) {
-		batch[found] = entries[i];
-		found += (entries[i].cohort != 0) & (entries[i].address < GRAPH_ADDRESS_LIMIT);
-	}
-	for (size_t i = 0; i < found; i++) {
-		remote_addr start = batch[i].address;
-		uint32_t tile = graph_tile(graph, start);
-		arch_prefetch_for_write(graph_line_place(graph, tile, start));
-		arch_prefetch_for_write(graph_line_place(graph, tile, start + batch[i].size_low));
-	}
-	*count = found;
-	return entries;
-}
-
-/** An allocator's reader finds the tracked blocks too, but with their slack. */
-static void remove_readers_blocks(struct graph *graph, const struct heap *heap)
-{
-	struct live_entry batch[ENTRIES_IN_BATCH];
-	size_t count = 0;
-	for (struct live_cursor cursor = {}; next_batch(graph, &heap->live, &cursor, batch, &count);) {
-		for (const struct live_entry *entry = batch; entry < batch + count; entry++) {
-			remote_addr start = entry->address;
-			graph_remove(graph,
-				     (struct remote_range){
-					     start, start + MAX(live_entry_block(entry).size_bytes, 1) });
-		}
-	}
-}
-
-static void add_tracked_blocks(struct leak_scan *scan, const struct heap *heap)
-{
-	scan->top_sites = heap_top_sites(heap, HEAP_MALLOC, SITE_LIVE_BYTES, MAX_PATHS);
-	g_autofree uint8_t *ranks =
-		g_new0(uint8_t, heap->site_count); /* 1 + its rank, while it needs examples */
-	for (guint i = 0; i < scan->top_sites->len; i++)
-		ranks[g_array_index(scan->top_sites, uint32_t, i)] = (uint8_t)(i + 1);
-	unsigned example_counts[MAX_PATHS] = {};
-	struct live_entry batch[ENTRIES_IN_BATCH];
-	size_t count = 0;
-	for (struct live_cursor cursor = {}; next_batch(&scan->graph, &heap->live, &cursor, batch, &count);) {
-		for (const struct live_entry *entry = batch; entry < batch + count; entry++) {
-			uint8_t *rank = &ranks[cohort_at(heap, entry->cohort)->site];
-			if (!graph_add_tracked(&scan->graph, entry->address,
-					       live_entry_block(entry).size_bytes) ||
-			    !*rank)
-				continue;
-			g_array_append_vals(scan->examples, &(struct example){ entry->address, *rank - 1U }, 1);
-			*rank = ++example_counts[*rank - 1] < EXAMPLES_OF_SITE ? *rank : 0;
-		}
-	}
 }
 
 static void add_root(void *data, remote_addr at, uint32_t node)
@@ -285,31 +174,12 @@ static void find_roots(struct leak_scan *scan, const struct heap *heap, const GA
 	}
 }
 
-static void take_census(void *census, void *)
-{
-	census_take(census);
-}
-
-static void find_blocks(struct leak_scan *scan, const struct heap *heap)
-{
-	GThreadPool *taker = NULL;
-	if (scan->census->knows_all_blocks) {
-		taker = helper_start(take_census, scan->census);
-	} else {
-		take_census_with_blocks(scan);
-		remove_readers_blocks(&scan->graph, heap);
-	}
-	add_tracked_blocks(scan, heap);
-	if (taker)
-		helper_finish(taker);
-}
-
 bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error)
 {
 	const struct census *taken = scan->census;
 	scan->sealed_ms = heap_seal(heap);
-	find_blocks(scan, heap);
+	leak_scan_find_blocks(scan, heap);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)

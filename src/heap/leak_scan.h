@@ -36,6 +36,9 @@ struct leak_scan {
 	bool is_void;
 };
 
+/** Takes the census, fills the graph with blocks, and chooses the examples. */
+void leak_scan_find_blocks(struct leak_scan *scan, const struct heap *heap);
+
 static inline enum fate fate_of(const uint64_t *fates, uint32_t node)
 {
 	return fates[node / FATES_IN_WORD] >> node % FATES_IN_WORD * FATE_BITS & ((1 << FATE_BITS) - 1);

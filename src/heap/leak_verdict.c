@@ -29,6 +29,23 @@ static void count_step(struct leak_scan *scan)
 		take_break(scan);
 }
 
+/** Finds the first edges of the nodes from @node to the end of @share, and returns the next node. */
+static uint32_t index_share(struct leak_scan *scan, const struct edge_share *share, uint32_t node)
+{
+	const struct pointer_line *lines = share->lines.base;
+	uint32_t edge = (uint32_t)share->first_edge, *first_edges = scan->first_edges;
+	for (size_t i = 0; i < share->line_count; i++) {
+		const struct graph_line line = graph_line(&scan->graph, lines[i].address);
+		for (count_step(scan); node < line.first_node; count_step(scan))
+			first_edges[node++] = edge;
+		for (uint64_t starts = line.starts; starts; starts &= starts - 1)
+			first_edges[node++] =
+				edge + (uint32_t)__builtin_popcountll(lines[i].words & ~starts & (starts - 1));
+		edge += (uint32_t)__builtin_popcountll(lines[i].words);
+	}
+	return node;
+}
+
 /** What the process need not wait for. */
 static void index_edges(struct leak_scan *scan)
 {
@@ -39,16 +56,16 @@ static void index_edges(struct leak_scan *scan)
 	}
 	// Nothing is to follow the edges that lead nowhere.
 	fate_give(scan->fates, graph->node_count, FATE_REACHED);
-	const uint8_t *counts = graph->edge_counts.base;
-	uint32_t *first_edges = scan->first_edges = g_new(uint32_t, graph->node_count + 1), total = 0;
-	bulk_prefer_huge_block(first_edges);
-	g_array_append_vals(graph->more_edges, &(struct more_edges){ NO_NODE, 0 }, 1);
-	const struct more_edges *more = (const struct more_edges *)graph->more_edges->data;
-	for (uint32_t node = 0; node <= graph->node_count; node++) {
+	scan->first_edges = g_new(uint32_t, graph->node_count + 1);
+	bulk_prefer_huge_block(scan->first_edges);
+	uint32_t node = 0;
+	for (size_t i = 0; i < MAX_SHARES; i++) {
+		node = index_share(scan, &graph->shares[i], node);
+		segment_free(&graph->shares[i].lines);
+	}
+	for (; node <= graph->node_count; node++) {
 		count_step(scan);
-		first_edges[node] = total;
-		for (total += counts[node]; more->node == node; more++)
-			total += more->count;
+		scan->first_edges[node] = (uint32_t)graph->edge_count;
 	}
 }
 

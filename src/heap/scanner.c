@@ -1,6 +1,7 @@
 #include "heap/scanner.h"
 
-enum { WINDOW_BYTES = 256 << 10, GAP_BYTES = 2 * ARCH_PAGE_BYTES, LEAST_SHARE_BYTES = 16 << 20, BATCH = 128 };
+enum { WINDOW_BYTES = 256 << 10, GAP_BYTES = 2 * ARCH_PAGE_BYTES, LEAST_SHARE_BYTES = 16 << 20, BATCH = 64 };
+enum { WINDOWS_IN_ROUND = 128, LEAST_SHARE_WINDOWS = 16, LINE_WORDS = GRAPH_LINE_BYTES / GRAPH_WORD };
 
 static constexpr uint32_t TILE_WORDS = GRAPH_TILE_BYTES / GRAPH_WORD;
 static constexpr uint64_t MAX_EDGES = 1 << 30;
@@ -83,29 +84,88 @@ static void read_window(const struct scanner *scanner, struct remote_range windo
 		target_read(scanner->target, window.start, words, window.end - window.start, NULL);
 }
 
+/** Which of a line's @words may point to a block. */
+static inline uint64_t find_candidates(const struct graph *graph, const uint64_t *words)
+{
+	const uint64_t lowest = graph->span.start, span_bytes = graph->span.end - lowest;
+	uint64_t bits = 0;
+#pragma GCC unroll 16
+	for (size_t i = LINE_WORDS; i-- > 0;)
+		bits += bits + (words[i] - lowest < span_bytes);
+	return bits;
+}
+
+/** Some windows of a range, which threads search side by side. */
+struct round {
+	const struct scanner *scanner;
+	bool skips_blocks;
+	size_t count;
+	struct remote_range windows[WINDOWS_IN_ROUND];
+	struct finds {
+		GArray *hits;
+		uint64_t scanned_bytes;
+	} finds[MAX_SHARES];
+};
+
+struct hit {
+	remote_addr at;
+	uint32_t node;
+};
+
+/** @words has room for a window and two lines. */
+static void search_window(const struct round *round, struct remote_range window, uint64_t *words,
+			  struct finds *finds)
+{
+	const struct scanner *scanner = round->scanner;
+	const remote_addr first = align_down(window.start, GRAPH_LINE_BYTES);
+	bool is_read = false;
+	for (remote_addr start = first; start < window.end; start += GRAPH_LINE_BYTES) {
+		const struct graph_line line =
+			round->skips_blocks ? graph_line(scanner->graph, start) : (struct graph_line){};
+		uint64_t bits = graph_bits(MAX(start, window.start), window.end) & ~(line.whole | line.tracked);
+		if (!bits)
+			continue;
+		if (!is_read)
+			read_window(scanner, window, words + (window.start - first) / GRAPH_WORD);
+		is_read = true;
+		finds->scanned_bytes += (uint64_t)__builtin_popcountll(bits) * GRAPH_WORD;
+		const uint64_t *own = words + (start - first) / GRAPH_WORD;
+		for (bits &= find_candidates(scanner->graph, own); bits; bits &= bits - 1) {
+			size_t index = (size_t)__builtin_ctzll(bits);
+			struct hit hit = { start + index * GRAPH_WORD, scanner_find(scanner, own[index]) };
+			if (hit.node != NO_NODE)
+				g_array_append_val(finds->hits, hit);
+		}
+	}
+}
+
+static void search_share(void *work, struct work_share share)
+{
+	struct round *round = work;
+	struct finds finds = { g_array_new(FALSE, FALSE, sizeof(struct hit)), 0 };
+	g_autofree uint64_t *words = g_malloc0(WINDOW_BYTES + 2 * GRAPH_LINE_BYTES);
+	for (size_t i = share_edge(share, round->count, 0); i < share_edge(share, round->count, 1); i++)
+		search_window(round, round->windows[i], words, &finds);
+	round->finds[share.index] = finds;
+}
+
 void scanner_scan(struct scanner *scanner, struct remote_range range, bool skips_blocks, node_visitor *visit,
 		  void *data)
 {
 	range = (struct remote_range){ align_up(range.start, GRAPH_WORD), align_down(range.end, GRAPH_WORD) };
-	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
-	for (struct remote_range window; (window = next_window(scanner, range)).end; range.start = window.end) {
-		bool is_read = false;
-		for (remote_addr start = window.start; start < window.end;
-		     start = align_down(start, GRAPH_LINE_BYTES) + GRAPH_LINE_BYTES) {
-			const struct graph_line line =
-				skips_blocks ? graph_line(scanner->graph, start) : (struct graph_line){};
-			uint64_t bits = graph_bits(start, window.end) & ~(line.whole | line.tracked);
-			if (bits && !is_read)
-				read_window(scanner, window, words);
-			is_read |= bits != 0;
-			scanner->scanned_bytes += (uint64_t)__builtin_popcountll(bits) * GRAPH_WORD;
-			for (; bits; bits &= bits - 1) {
-				remote_addr at = align_down(start, GRAPH_LINE_BYTES) +
-						 (uint64_t)__builtin_ctzll(bits) * GRAPH_WORD;
-				uint32_t node = scanner_find(scanner, words[(at - window.start) / GRAPH_WORD]);
-				if (node != NO_NODE)
-					visit(data, at, node);
-			}
+	for (struct remote_range window = next_window(scanner, range); window.end;) {
+		struct round round = { .scanner = scanner, .skips_blocks = skips_blocks };
+		for (; window.end && round.count < WINDOWS_IN_ROUND; window = next_window(scanner, range)) {
+			round.windows[round.count++] = window;
+			range.start = window.end;
+		}
+		unsigned count = helpers_share(round.count / LEAST_SHARE_WINDOWS, search_share, &round);
+		for (const struct finds *finds = round.finds; finds < round.finds + count; finds++) {
+			scanner->scanned_bytes += finds->scanned_bytes;
+			for (guint i = 0; i < finds->hits->len; i++)
+				visit(data, g_array_index(finds->hits, struct hit, i).at,
+				      g_array_index(finds->hits, struct hit, i).node);
+			g_array_unref(finds->hits);
 		}
 	}
 }
@@ -139,21 +199,19 @@ static GArray *list_windows(const struct scanner *scanner)
 	return windows;
 }
 
-/** One thread's share of the windows, and of the nodes that start in them. */
+/** One thread's share of the windows. */
 struct linker {
 	struct scanner scanner;
 	uint32_t waiting_tiles; /* see can_wait() */
-	uint32_t first_node;
-	uint8_t carried_count; /* for the node before that, which starts in another share */
-	GArray *more_edges;
+	struct edge_share share;
 	struct segment edges;
 	size_t edge_count;
-	/* Pointers wait here for their lines to come into the cache. */
+	/* The pointers that cannot wait for the verdict do wait for their lines to come into the cache. */
 	size_t count;
 	struct candidate {
 		remote_addr pointer;
-		uint32_t tile, source;
-	} batch[BATCH + 64];
+		uint32_t tile, edge;
+	} batch[BATCH + LINE_WORDS];
 };
 
 struct linking {
@@ -162,128 +220,95 @@ struct linking {
 	struct linker linkers[MAX_SHARES];
 };
 
-static void note_more_edges(struct linker *linker, uint32_t node, size_t count)
-{
-	g_array_append_vals(linker->more_edges, &(struct more_edges){ node, (uint32_t)count }, count > 0);
-}
-
 /** Whether its word alone tells the pointer's node. That cache miss can then be had after the pause. */
-static inline bool can_wait(const struct linker *linker, uint32_t tile, remote_addr pointer)
+static inline bool can_wait(uint32_t waiting_tiles, uint32_t tile, remote_addr pointer)
 {
-	return (tile < linker->waiting_tiles) & (pointer % GRAPH_WORD == 0);
+	return (tile < waiting_tiles) & (pointer % GRAPH_WORD == 0);
 }
 
-static void add_edges(struct linker *linker)
+static void settle_batch(struct linker *linker)
 {
-	size_t count = MIN(linker->edge_count, MAX_EDGES);
-	uint32_t *edges = segment_reserve(&linker->edges, (count + linker->count + 1) * sizeof *edges);
-	uint8_t *counts = linker->scanner.graph->edge_counts.base;
-	for (const struct candidate *next = linker->batch, *end = next + linker->count; next < end; next++) {
-		uint32_t source = next->source, node = next->tile * TILE_WORDS +
-						       (uint32_t)(next->pointer / GRAPH_WORD % TILE_WORDS) +
-						       GRAPH_UNSETTLED;
-		if (!can_wait(linker, next->tile, next->pointer))
-			node = find_in_tile(&linker->scanner, next->tile, next->pointer);
-		edges[count] = node;
-		uint8_t *own = source < linker->first_node ? &linker->carried_count : &counts[source];
-		bool is_edge = (node != NO_NODE) & (node != source);
-		count += is_edge;
-		if (G_UNLIKELY((*own += is_edge) == UINT8_MAX)) {
-			note_more_edges(linker, source, UINT8_MAX);
-			*own = 0;
-		}
-	}
-	linker->edge_count = count;
+	uint32_t *edges = linker->edges.base;
+	for (const struct candidate *next = linker->batch, *end = next + linker->count; next < end; next++)
+		edges[next->edge] = MIN(find_in_tile(&linker->scanner, next->tile, next->pointer),
+					linker->scanner.graph->node_count);
 	linker->count = 0;
 }
 
 static inline void link_line(struct linker *linker, remote_addr start, const uint64_t *words)
 {
 	const struct graph *graph = linker->scanner.graph;
-	const struct graph_line line = graph_line(graph, start);
-	const uint64_t lowest = graph->span.start, span_bytes = graph->span.end - lowest;
-	uint64_t bits = 0;
-#pragma GCC unroll 16
-	for (size_t i = 64; i-- > 0;)
-		bits += bits + (words[i] - lowest < span_bytes);
-	size_t count = linker->count;
-	for (bits &= line.whole; bits; bits &= bits - 1) {
-		size_t index = (size_t)__builtin_ctzll(bits);
-		uint32_t tile = graph_tile(graph, words[index]);
-		__builtin_prefetch(
-			graph_line_place(graph, can_wait(linker, tile, words[index]) ? 0 : tile, words[index]));
-		linker->batch[count].pointer = words[index];
-		linker->batch[count].tile = tile;
-		linker->batch[count].source = graph_node_at(&line, index * GRAPH_WORD);
-		count += tile != 0;
+	const uint64_t whole = graph_line(graph, start).whole;
+	linker->scanner.scanned_bytes += (uint64_t)__builtin_popcountll(whole) * GRAPH_WORD;
+	uint64_t pointers = find_candidates(graph, words) & whole;
+	if (!pointers || linker->edge_count >= MAX_EDGES)
+		return;
+	const uint32_t waiting_tiles = linker->waiting_tiles;
+	size_t count = linker->edge_count;
+	uint32_t *edges = segment_reserve(&linker->edges, (count + LINE_WORDS) * sizeof *edges);
+	for (uint64_t bits = pointers; bits; bits &= bits - 1) {
+		remote_addr pointer = words[__builtin_ctzll(bits)];
+		uint32_t tile = graph_tile(graph, pointer);
+		if (!tile) {
+			pointers ^= bits & -bits;
+		} else if (can_wait(waiting_tiles, tile, pointer)) {
+			edges[count++] = tile * TILE_WORDS + (uint32_t)(pointer / GRAPH_WORD % TILE_WORDS) +
+					 GRAPH_UNSETTLED;
+		} else {
+			__builtin_prefetch(graph_line_place(graph, tile, pointer));
+			linker->batch[linker->count++] = (struct candidate){ pointer, tile, (uint32_t)count++ };
+		}
 	}
-	linker->scanner.scanned_bytes += (uint64_t)__builtin_popcountll(line.whole) * GRAPH_WORD;
-	linker->count = count;
-	if (count >= BATCH)
-		add_edges(linker);
-}
-
-static uint32_t nodes_before(const struct linking *linking, size_t window)
-{
-	const struct graph *graph = linking->like->graph;
-	return window == linking->windows->len
-		       ? graph->word_node_count
-		       : graph_line(graph, g_array_index(linking->windows, struct remote_range, window).start)
-				 .first_node;
+	linker->edge_count = count;
+	struct edge_share *share = &linker->share;
+	struct pointer_line *lines = segment_reserve(&share->lines, (share->line_count + 1) * sizeof *lines);
+	lines[share->line_count] = (struct pointer_line){ start, pointers };
+	share->line_count += pointers != 0;
+	if (linker->count >= BATCH)
+		settle_batch(linker);
 }
 
 static void link_share(void *work, struct work_share share)
 {
 	struct linking *linking = work;
-	size_t first = share_edge(share, linking->windows->len, 0),
-	       end = share_edge(share, linking->windows->len, 1);
-	struct linker linker = { .scanner = *linking->like,
-				 .first_node = share.index ? nodes_before(linking, first) : 0 };
-	linker.more_edges = g_array_new(FALSE, FALSE, sizeof(struct more_edges));
+	struct linker linker = { .scanner = *linking->like };
 	linker.waiting_tiles = linker.scanner.graph->has_unaligned_block ? 0 : GRAPH_UNSETTLED / TILE_WORDS - 1;
 	linker.scanner.scanned_bytes = 0;
 	g_autofree uint64_t *words = g_malloc(WINDOW_BYTES);
-	for (size_t i = first; i < end; i++) {
+	for (size_t i = share_edge(share, linking->windows->len, 0);
+	     i < share_edge(share, linking->windows->len, 1); i++) {
 		struct remote_range window = g_array_index(linking->windows, struct remote_range, i);
 		read_window(&linker.scanner, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
 	}
-	add_edges(&linker);
-	g_array_prepend_vals(linker.more_edges,
-			     &(struct more_edges){ linker.first_node - 1, linker.carried_count },
-			     linker.carried_count > 0);
-	// So that the next share's edges can be moved behind these, the last node gets edges to itself.
-	uint32_t last = nodes_before(linking, end) - 1;
+	settle_batch(&linker);
+	// So that the next share's edges can be moved behind these, some are added that lead nowhere.
 	size_t padded = share.index + 1 < share.count
-				? align_up(linker.edge_count, HUGE_PAGE_BYTES / sizeof last)
+				? align_up(linker.edge_count, HUGE_PAGE_BYTES / sizeof(uint32_t))
 				: linker.edge_count;
-	note_more_edges(&linker, last, padded - linker.edge_count);
-	for (uint32_t *edges = segment_reserve(&linker.edges, padded * sizeof last);
+	for (uint32_t *edges = segment_reserve(&linker.edges, padded * sizeof *edges);
 	     linker.edge_count < padded;)
-		edges[linker.edge_count++] = last;
+		edges[linker.edge_count++] = linker.scanner.graph->node_count;
 	linking->linkers[share.index] = linker;
 }
 
 bool scanner_link(struct scanner *scanner)
 {
 	struct graph *graph = scanner->graph;
-	segment_reserve(&graph->edge_counts, graph->node_count + 1ULL);
 	g_autoptr(GArray) windows = list_windows(scanner);
 	struct linking linking = { .like = scanner, .windows = windows };
 	unsigned count = helpers_share(scanner->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
 				       link_share, &linking);
-	size_t before = 0;
-	for (unsigned i = 0; i < count; i++)
+	for (unsigned i = 0; i < count; i++) {
+		graph->shares[i] = linking.linkers[i].share;
+		graph->shares[i].first_edge = graph->edge_count;
 		graph->edge_count += linking.linkers[i].edge_count;
-	segment_reserve(&graph->edges, (graph->edge_count + 1) * sizeof(uint32_t));
-	for (struct linker *linker = linking.linkers; linker < linking.linkers + count;
-	     before += linker++->edge_count) {
-		scanner->scanned_bytes += linker->scanner.scanned_bytes;
-		g_array_append_vals(graph->more_edges, linker->more_edges->data, linker->more_edges->len);
-		g_array_unref(linker->more_edges);
-		segment_move(&linker->edges, linker->edge_count * sizeof(uint32_t),
-			     (uint32_t *)graph->edges.base + before);
+		scanner->scanned_bytes += linking.linkers[i].scanner.scanned_bytes;
 	}
+	uint32_t *edges = segment_reserve(&graph->edges, (graph->edge_count + 1) * sizeof *edges);
+	for (unsigned i = 0; i < count; i++)
+		segment_move(&linking.linkers[i].edges, linking.linkers[i].edge_count * sizeof *edges,
+			     edges + graph->shares[i].first_edge);
 	return graph->edge_count < MAX_EDGES;
 }

@@ -208,16 +208,33 @@ static bool is_untouched(const struct residency *residency, struct remote_range 
 	return true;
 }
 
+/** process_vm_readv() is faster than pread(), but it pins pages, which makes a copy of each that a fork has
+ * shared. */
+static bool read_quickly(const struct residency *residency, const struct iovec *remote, size_t count,
+			 struct iovec local)
+{
+	return !residency->is_abandoned && !residency->sum.figures[AREA_SHARED] &&
+	       process_vm_readv(residency->tid, &local, 1, remote, count, 0) == (ssize_t)local.iov_len;
+}
+
 static bool read_resident(const struct residency *residency, remote_addr address, void *buffer,
 			  size_t size_bytes)
 {
-	if (residency->is_abandoned)
-		return false;
-	// process_vm_readv() is faster, but it pins pages, which makes a copy of each that a fork has shared.
-	const struct iovec local = { buffer, size_bytes }, remote = { GSIZE_TO_POINTER(address), size_bytes };
-	return (!residency->sum.figures[AREA_SHARED] &&
-		process_vm_readv(residency->tid, &local, 1, &remote, 1, 0) == (ssize_t)size_bytes) ||
-	       pread(residency->memory_fd, buffer, size_bytes, (off_t)address) == (ssize_t)size_bytes;
+	return read_quickly(residency, &(struct iovec){ GSIZE_TO_POINTER(address), size_bytes }, 1,
+			    (struct iovec){ buffer, size_bytes }) ||
+	       (!residency->is_abandoned &&
+		pread(residency->memory_fd, buffer, size_bytes, (off_t)address) == (ssize_t)size_bytes);
+}
+
+void residency_gather(const struct residency *residency, const remote_addr *addresses, size_t count,
+		      void *buffer, size_t size_bytes)
+{
+	struct iovec remote[MAX_GATHERED];
+	for (size_t i = 0; i < count; i++)
+		remote[i] = (struct iovec){ GSIZE_TO_POINTER(addresses[i]), size_bytes };
+	if (!read_quickly(residency, remote, count, (struct iovec){ buffer, count * size_bytes }))
+		for (size_t i = 0; i < count; i++)
+			residency_read(residency, addresses[i], (uint8_t *)buffer + i * size_bytes, size_bytes);
 }
 
 bool residency_read(const struct residency *residency, remote_addr address, void *buffer, size_t size_bytes)

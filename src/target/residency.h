@@ -66,5 +66,9 @@ void residency_assume_shared_touched(struct residency *residency);
 
 /** An anonymous page that was never touched reads as zeros. False if some other page is not resident. */
 bool residency_read(const struct residency *residency, remote_addr address, void *buffer, size_t size_bytes);
-/** The same, for many small reads that are close together. */
+enum { MAX_GATHERED = 256 };
+/** Reads @size_bytes at each of @count @addresses, which must be resident. What cannot be read is zeros. */
+void residency_gather(const struct residency *residency, const remote_addr *addresses, size_t count,
+		      void *buffer, size_t size_bytes);
+/** As residency_read(), for many small reads that are close together. */
 bool residency_read_cached(struct residency *residency, remote_addr address, void *buffer, size_t size_bytes);

@@ -57,16 +57,17 @@ def scans():
     with redis(options=("--enable-debug-command", "yes")) as server:
         run("redis-cli", "-s", "redis.sock", "debug", "populate", 9600000, "key", 20)
         scan("redis, 9.6 million keys", server.pid)
-    hoard, scatter = built(HERE / "workloads/hoard.c"), built(HERE / "workloads/scatter.c")
+    hoard, scatter, jumble = (built(HERE / f"workloads/{name}.c") for name in ("hoard", "scatter", "jumble"))
     table_of_lists = "import signal; d = {str(i): [i, i / 2, f'x{i}'] for i in range(3000000)}; print(flush=True); signal.pause()"
     programs = {"python, 3 million lists in a dict": ["/usr/bin/python3", "-c", table_of_lists]}
     programs |= {f"blocks of {size} B in a list": [hoard, 2**30 // ((size + 23) // 16 * 16), size] for size in (16000, 128, 56, 24)}
     programs |= {f"blocks of {size} B with {links} random pointers": [scatter, 2**30 // (size + 16), size, links] for size, links in ((128, 2), (32, 2), (512, 64))}
+    programs["blocks of 8 to 120 B, a quarter freed"] = [jumble, 2**30 // 80, 120]
     programs["untouched blocks of 256 KiB"] = [scatter, 4096, 2**18, 0]
     for name, argv in programs.items():
         with running(*argv, "wait", stdout=sp.PIPE) as target:
             target.stdout.readline()
-            scan(name, target.pid, argv if argv[0] in (hoard, scatter) else None)
+            scan(name, target.pid, argv if argv[0] in (hoard, scatter, jumble) else None)
 
 
 def until_shown(text, *command):

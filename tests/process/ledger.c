@@ -49,8 +49,17 @@ static json_t *exact_snapshot(pid_t pid)
 	return report;
 }
 
+static void assert_follows_long_fast_bins(const char *program)
+{
+	struct process *hoarder = START(program, "jumbled");
+	json_t *own = await_hoarder(hoarder), *report = exact_snapshot(hoarder->pid);
+	assert_int_equal(json_array_size(value_at(report, "rss.notes")), 0);
+	assert_int_equal(sum_of_arenas(report, "free_bytes"), number_at(own, "free"));
+}
+
 static void assert_agrees_with_glibc(const char *program)
 {
+	assert_follows_long_fast_bins(program);
 	struct process *hoarder = START(program, "sparse");
 	json_t *own = await_hoarder(hoarder), *report = exact_snapshot(hoarder->pid);
 	assert_ledger_adds_up(report);

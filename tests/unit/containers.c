@@ -177,18 +177,22 @@ static void fill_graph(struct graph *graph, struct live_table *live, const struc
 			remote_addr start = align_down(block.start, 8),
 				    end = align_up(block.start + MAX(block.size_bytes, 1), 8);
 			if (pass == 0)
-				graph_add_older(graph, start, end - start, 1);
+				graph_add_older(graph, &(struct remote_range){ start, end }, 1);
 			if (pass == 1 && (block.is_removed || block.is_tracked))
 				graph_remove(graph,
-					     (struct remote_range){ block.start + block.size_bytes / 2,
-								    block.start + block.size_bytes / 2 + 1 });
+					     &(struct remote_range){ block.start + block.size_bytes / 2,
+								     block.start + block.size_bytes / 2 + 1 },
+					     1);
 			if (pass == 2 && block.is_tracked) {
-				assert_true(graph_add_tracked(graph, block.start, block.size_bytes));
+				graph_add_tracked(graph,
+						  &(struct remote_range){
+							  block.start, block.start + MAX(block.size_bytes, 1) },
+						  1);
 				live_table_put(live, block.start, (struct live_block){ block.size_bytes, 1 });
 			}
 		}
 	}
-	assert_false(graph_add_tracked(graph, 1ULL << 46, 1ULL << 46));
+	graph_add_tracked(graph, &(struct remote_range){ 1ULL << 46, 1ULL << 47 }, 1);
 	assert_true(graph_number(graph));
 }
 
@@ -230,7 +234,7 @@ TEST(two_unaligned_blocks_can_share_a_word)
 	live_table_init(&live, LIVE_SHARD_BITS);
 	enum { START = 0x10000, SIZE = 21, COUNT = 50 };
 	for (remote_addr at = START; at < START + COUNT * SIZE; at += SIZE) {
-		graph_add_tracked(&graph, at, SIZE);
+		graph_add_tracked(&graph, &(struct remote_range){ at, at + SIZE }, 1);
 		live_table_put(&live, at, (struct live_block){ SIZE, 1 });
 	}
 	assert_true(graph_number(&graph));
@@ -248,7 +252,11 @@ TEST(older_blocks_side_by_side_are_a_node_each)
 		enum { START = 0xfffff00, COUNT = 300 };
 		struct graph graph;
 		graph_init(&graph);
-		graph_add_older(&graph, START, size_bytes, COUNT);
+		struct remote_range blocks[COUNT];
+		for (uint64_t i = 0; i < COUNT; i++)
+			blocks[i] =
+				(struct remote_range){ START + i * size_bytes, START + (i + 1) * size_bytes };
+		graph_add_older(&graph, blocks, COUNT);
 		assert_true(graph_number(&graph));
 		for (uint32_t i = 0; i <= COUNT; i++)
 			assert_int_equal(scanner_find(&(struct scanner){ .graph = &graph },
