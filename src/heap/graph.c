@@ -7,9 +7,10 @@ struct starting_tile {
 	uint32_t first_node;
 };
 
-void graph_init(struct graph *graph)
+void graph_init(struct graph *graph, int64_t room_bytes)
 {
-	*graph = (struct graph){ .regions = g_new0(struct graph_region, GRAPH_ADDRESS_LIMIT / REGION_BYTES),
+	*graph = (struct graph){ .room_bytes = room_bytes,
+				 .regions = g_new0(struct graph_region, GRAPH_ADDRESS_LIMIT / REGION_BYTES),
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
 				 .crowded_words = g_array_new(FALSE, FALSE, sizeof(remote_addr)),
@@ -56,6 +57,7 @@ static uint32_t *use_tile(struct graph *graph, remote_addr address)
 [[gnu::noinline]] static uint32_t give_lines(struct graph *graph, remote_addr address)
 {
 	uint32_t *entry = use_tile(graph, address), tile = graph->lined_tiles++;
+	graph_spend(graph, sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	segment_reserve(&graph->lines, graph->lined_tiles * sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	for (size_t i = 0; i < GRAPH_TILE_LINES; i++)
 		graph_line_in(graph, tile, 0)[i].whole = *entry ? UINT64_MAX : 0;
@@ -118,6 +120,11 @@ static inline struct graph_line *fill(struct graph *graph, struct remote_range b
 	return line;
 }
 
+static inline bool takes(const struct graph *graph, struct remote_range block)
+{
+	return graph_can_hold(block) && graph->room_bytes >= 0;
+}
+
 /** For blocks that come in no order. */
 static inline void fetch_ahead(const struct graph *graph, const struct remote_range *block,
 			       const struct remote_range *end)
@@ -134,7 +141,7 @@ void graph_add_tracked(struct graph *graph, const struct remote_range *blocks, s
 	for (const struct remote_range *next = blocks; next < blocks + count; next++) {
 		const struct remote_range block = *next;
 		fetch_ahead(graph, next, blocks + count);
-		if (!graph_can_hold(block))
+		if (!takes(graph, block))
 			continue;
 		struct graph_line *line = fill(graph, block);
 		if (G_UNLIKELY(line->starts & graph_bit(block.start)))
@@ -150,7 +157,7 @@ void graph_add_tracked(struct graph *graph, const struct remote_range *blocks, s
 void graph_add_older(struct graph *graph, const struct remote_range *blocks, size_t count)
 {
 	for (const struct remote_range *block = blocks; block < blocks + count; block++)
-		if (graph_can_hold(*block))
+		if (takes(graph, *block))
 			fill(graph, *block)->starts |= graph_bit(block->start);
 }
 
@@ -179,7 +186,7 @@ void graph_remove(struct graph *graph, const struct remote_range *blocks, size_t
 {
 	for (const struct remote_range *block = blocks; block < blocks + count; block++) {
 		fetch_ahead(graph, block, blocks + count);
-		if (graph_can_hold(*block))
+		if (takes(graph, *block))
 			remove_overlapping(graph, *block);
 	}
 }

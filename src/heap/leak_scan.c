@@ -6,14 +6,14 @@
 
 #include <string.h>
 
-struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
+struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment, int64_t room_bytes)
 {
 	struct leak_scan *scan = g_new0(struct leak_scan, 1);
 	scan->census = taken;
 	scan->moment = moment;
 	scan->roots = g_array_new(FALSE, FALSE, sizeof(struct root));
 	scan->examples = g_array_new(FALSE, FALSE, sizeof(struct example));
-	graph_init(&scan->graph);
+	graph_init(&scan->graph, room_bytes);
 	return scan;
 }
 
@@ -37,7 +37,8 @@ static void add_root(void *data, remote_addr at, uint32_t node)
 	struct root root = scan->next_root;
 	root.at = root.kind == ROOT_MEMORY ? at : root.at;
 	root.node = node;
-	g_array_append_val(scan->roots, root);
+	if (graph_spend(&scan->graph, sizeof root))
+		g_array_append_val(scan->roots, root);
 }
 
 /** What holds stale pointers, or an allocator's own, or is no memory at all. */
@@ -174,6 +175,12 @@ static void find_roots(struct leak_scan *scan, const struct heap *heap, const GA
 	}
 }
 
+static bool fail_for_room(GError **error)
+{
+	return fail(error, ERROR_FAILED,
+		    "it needs more memory than memspy's limit leaves; --memory-limit allows more");
+}
+
 bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error)
 {
@@ -189,11 +196,14 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct targ
 		residency_assume_shared_touched(taken->residency);
 	if (!graph_number(&scan->graph))
 		return fail(error, ERROR_FAILED, "the heap has more than two billion blocks");
+	if (!graph_spend(&scan->graph, (uint64_t)scan->graph.node_count * VERDICT_BYTES_OF_NODE))
+		return fail_for_room(error);
 	scan->fates = g_new0(uint64_t, scan->graph.node_count / FATES_IN_WORD + 1);
 	bulk_prefer_huge_block(scan->fates);
 	scan->scanner = (struct scanner){ target, taken->residency, &scan->graph, &heap->live, 0 };
 	find_roots(scan, heap, threads);
 	find_allocators_roots(scan, heap);
-	return scanner_link(&scan->scanner) ||
-	       fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
+	if (!scanner_link(&scan->scanner))
+		return fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
+	return scan->graph.room_bytes >= 0 || fail_for_room(error);
 }

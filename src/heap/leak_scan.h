@@ -7,6 +7,9 @@
 enum fate { FATE_LOST, FATE_REACHED, FATE_SUPPRESSED, FATE_INDIRECT };
 enum { FATE_BITS = 2, FATES_IN_WORD = 64 / FATE_BITS };
 
+/** For its fate, its first edge, its place in the queue and its rank. */
+enum { VERDICT_BYTES_OF_NODE = 14 };
+
 struct root {
 	remote_addr at;
 	uint32_t node;

@@ -268,6 +268,11 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 		settle_batch(linker);
 }
 
+static size_t linker_bytes(const struct linker *linker)
+{
+	return linker->edge_count * sizeof(uint32_t) + linker->share.line_count * sizeof(struct pointer_line);
+}
+
 static void link_share(void *work, struct work_share share)
 {
 	struct linking *linking = work;
@@ -278,9 +283,12 @@ static void link_share(void *work, struct work_share share)
 	for (size_t i = share_edge(share, linking->windows->len, 0);
 	     i < share_edge(share, linking->windows->len, 1); i++) {
 		struct remote_range window = g_array_index(linking->windows, struct remote_range, i);
+		size_t before_bytes = linker_bytes(&linker);
 		read_window(&linker.scanner, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
+		if (!graph_spend(linker.scanner.graph, linker_bytes(&linker) - before_bytes))
+			break;
 	}
 	settle_batch(&linker);
 	// So that the next share's edges can be moved behind these, some are added that lead nowhere.

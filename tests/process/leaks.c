@@ -69,6 +69,30 @@ TEST(pointers_are_followed_across_a_heap_that_several_threads_read)
 	assert_int_equal(number_at(report, "leaks.indirect_blocks"), 699999);
 }
 
+TEST(roots_are_found_all_over_a_mapping_that_several_threads_read)
+{
+	FINISH(MEMSPY_RUN("--leaks", build("fixtures/crowder.c", PUPPET_BUILD), "70000", "16"), 0);
+	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_blocks"), 10000);
+}
+
+static void assert_scan_is_too_large(const char *count, const char *size)
+{
+	struct process *crowder =
+		puppet_ready(START(build("fixtures/crowder.c", PUPPET_BUILD), count, size, "wait"));
+	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, "--duration=10ms", "--max-leak=1G",
+				     "--memory-limit=48M", text_of("%d", crowder->pid));
+	assert_contains(FINISH(spy, 125)->err->str, "--memory-limit allows more");
+	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 64 << 20);
+	FINISH(crowder, 0);
+}
+
+TEST(a_scan_fails_rather_than_pass_the_memory_limit)
+{
+	require_plain_build();
+	assert_scan_is_too_large("6000000", "16");
+	assert_scan_is_too_large("4000", "65536");
+}
+
 TEST(a_busy_process_is_judged_after_it_has_been_let_go)
 {
 	struct process *weaver =
@@ -278,6 +302,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(the_verdict_is_valgrinds),
 		CASES_FOR_BOTH_PROBES(a_live_process_is_scanned_through_its_older_blocks),
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
+		CASE(roots_are_found_all_over_a_mapping_that_several_threads_read),
+		CASE(a_scan_fails_rather_than_pass_the_memory_limit),
 		CASE(a_busy_process_is_judged_after_it_has_been_let_go),
 		CASE(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself),
 		CASE(blocks_that_start_in_one_word_have_fates_of_their_own),

@@ -128,7 +128,8 @@ int setting(const char *name, int otherwise)
 const char *build(const char *source, const char *command)
 {
 	const char *path = source_path(source);
-	const char *headers = text_of("%s%s", file_text(source_path("corpus/corpus.h")),
+	const char *headers = text_of("%s%s%s", file_text(source_path("corpus/corpus.h")),
+				      file_text(source_path("corpus/wipe.h")),
 				      file_text(source_path("corpus/clone_child.h")));
 	g_autofree char *digest = g_compute_checksum_for_string(
 		G_CHECKSUM_SHA1, text_of("%s%s%s", command, file_text(path), headers), -1);
