@@ -71,6 +71,7 @@ struct probes {
 	GHashTable *taken;  /* module to the `struct remote_range`s of its file that plans have claimed */
 	GHashTable *missed; /* addresses */
 	struct remote_range watched;
+	remote_addr first_sp; /* 0 until it is needed */
 	int64_t allowance_bytes;
 	pid_t caught;
 	unsigned loader_calls;

@@ -137,17 +137,17 @@ static bool answer_probe(struct probes *probes, const struct recorder_slot *slot
 }
 
 /** The end of the stack that the thread was born with, if @walked lies in that; else 0. */
-static remote_addr own_stack_end(const struct probes *probes, struct remote_range walked,
-				 remote_addr thread_pointer)
+static remote_addr own_stack_end(struct probes *probes, struct remote_range walked, remote_addr thread_pointer)
 {
 	const struct maps *list = space_maps(probes->space);
 	remote_addr first_stack_end = 0;
 	for (size_t i = list->count; i-- > 0 && !first_stack_end;)
 		if (strcmp(list->rows[i].path, "[stack]") == 0)
 			first_stack_end = list->rows[i].range.end;
+	if (!probes->first_sp)
+		probes->first_sp = proc_first_sp(target_tid(probes->target));
 	// A stack that pthread_create() has made lies just below the thread's control block.
-	const remote_addr ends[] = { MIN(first_stack_end,
-					 proc_first_sp(target_tid(probes->target)) + ENTRY_SLACK_BYTES),
+	const remote_addr ends[] = { MIN(first_stack_end, probes->first_sp + ENTRY_SLACK_BYTES),
 				     first_stack_end, thread_pointer };
 	for (size_t i = 0; i < G_N_ELEMENTS(ends); i++)
 		if (ends[i] >= walked.end && ends[i] - walked.end < MAX_STACK_CAP_BYTES &&

@@ -19,8 +19,10 @@ void target_close_memory(struct target *target)
 bool target_open_memory(struct target *target, GError **error)
 {
 	target_close_memory(target);
+	static pid_t own_inner_id;
+	own_inner_id = own_inner_id ? own_inner_id : proc_inner_id(getpid());
 	target->other_pid_namespace =
-		proc_inner_id(target->living_tid) != target->living_tid || proc_inner_id(getpid()) != getpid();
+		proc_inner_id(target->living_tid) != target->living_tid || own_inner_id != getpid();
 	target->first_stack = proc_auxiliary(target->living_tid, AT_RANDOM);
 	// These stay with the address space: after an exec they reach nothing, rather than the new program.
 	target->pagemap_fd = proc_open(target->living_tid, "pagemap", O_RDONLY);

@@ -62,7 +62,7 @@ def scans():
     programs = {"python, 3 million lists in a dict": ["/usr/bin/python3", "-c", table_of_lists]}
     programs |= {f"blocks of {size} B in a list": [hoard, 2**30 // ((size + 23) // 16 * 16), size] for size in (16000, 128, 56, 24)}
     programs |= {f"blocks of {size} B with {links} random pointers": [scatter, 2**30 // (size + 16), size, links] for size, links in ((128, 2), (32, 2), (512, 64))}
-    programs["blocks of 8 to 120 B, a quarter freed"] = [jumble, 2**30 // 80, 120]
+    programs |= {f"blocks of 8 to 120 B, a quarter freed in {order} order": [jumble, 2**30 // 80, 120, order] for order in ("address", "random")}
     programs["untouched blocks of 256 KiB"] = [scatter, 4096, 2**18, 0]
     for name, argv in programs.items():
         with running(*argv, "wait", stdout=sp.PIPE) as target:

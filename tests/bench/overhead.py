@@ -36,6 +36,14 @@ def one_core():
     exact(on_core(0), runs=3)
 
 
+def stops():
+    table("one after another", "native", "memspy adds", "for each", "heaptrack adds")
+    for kind, count in (("signals", 50000), ("threads", 5000), ("forks", 1000)):
+        argv = [built(HERE / "workloads/stops.c"), kind, count]
+        native, ours, peer = additions(argv, traced(argv), ["heaptrack", "-o", "peer", *argv], runs=5)
+        row(f"{count:,} {kind}", f"{native.wall:.2f} s", f"{ours.wall:.2f} s", f"{ours.wall / count * 1e6:.0f} us", f"{peer.wall:.2f} s")
+
+
 def sampled():
     table("workload", "native", "--sample 512k adds", "jemalloc's profiler adds")
     for name, argv in workloads().items():
@@ -159,4 +167,4 @@ def accuracy():
         row(name, f"{totals['calls']:,}", f"{totals['calls'] / calls - 1:+.4%}", f"{totals['bytes']:,}", f"{totals['bytes'] / size - 1:+.4%}")
 
 
-SECTIONS = (exact, one_core, sampled, in_target, service, scale, standing, breakpoints, pauses, accuracy)
+SECTIONS = (exact, one_core, stops, sampled, in_target, service, scale, standing, breakpoints, pauses, accuracy)

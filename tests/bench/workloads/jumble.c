@@ -1,24 +1,30 @@
-/* Makes as many blocks as its first argument says, of random sizes up to its second, and frees a random quarter. The
- * others point into their neighbours. With a third, it says so and waits. */
+/* Makes as many blocks as its first argument says, of random sizes up to its second, and frees a random quarter: in
+ * the order that its third names. The others point into each other. With a fourth, it says so and waits. */
 #include "corpus.h"
 
 static void *kept;
 
-int main(int, char **argv)
+int main(int argc, char **argv)
 {
-	size_t count = strtoul(argv[1], NULL, 10), most_bytes = strtoul(argv[2], NULL, 10);
-	char *lists[2] = {};
+	size_t count = strtoul(argv[1], NULL, 10), most_bytes = strtoul(argv[2], NULL, 10), doomed_count = 0;
+	bool shuffles = strcmp(argv[3], "random") == 0;
+	char **doomed = calloc(count, sizeof *doomed), *last = NULL;
 	for (size_t i = 0; i < count; i++) {
-		size_t size_bytes = sizeof(char *) + (size_t)random() % (most_bytes - sizeof(char *));
-		char **block = calloc(1, size_bytes), **list = &lists[random() % 4 == 0];
-		*block = *list;
-		*list = (char *)block + (list == lists ? size_bytes / 2 : 0);
+		size_t size_bytes = sizeof last + (size_t)random() % (most_bytes - sizeof last);
+		char *block = calloc(1, size_bytes);
+		if (random() % 4) {
+			*(char **)block = last;
+			last = block + size_bytes / 2;
+			continue;
+		}
+		size_t place = shuffles ? (size_t)random() % (doomed_count + 1) : doomed_count;
+		doomed[doomed_count++] = doomed[place];
+		doomed[place] = block;
 	}
-	for (char *block = lists[1], *next; block; block = next) {
-		next = *(char **)block;
-		free(block);
-	}
-	*HIDE(&kept) = lists[0];
+	for (size_t i = 0; i < doomed_count; i++)
+		free(doomed[i]);
+	free(doomed);
+	*HIDE(&kept) = last;
 	say("ready");
-	return argv[3] ? pause() : 0;
+	return argc > 4 ? pause() : 0;
 }
