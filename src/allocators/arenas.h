@@ -2,6 +2,7 @@
 #pragma once
 
 #include "allocators/tally.h"
+#include "target/bulk.h"
 
 /** In the order of jemalloc's table of hooks. */
 enum extent_operation {
@@ -142,6 +143,8 @@ struct reading {
 	bool partial;
 	bool missed_heaps;         /* any anonymous memory may be the allocator's */
 	struct block_list *blocks; /* NULL unless somebody wants them */
+	GArray *gaps;              /* struct remote_range: within an arena's extents, but the program's own */
+	memory_room room;
 };
 
 /** With the figures in the mask @measured at 0, and the others unknown. */

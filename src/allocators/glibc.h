@@ -48,11 +48,11 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 /** What has been read of the links in free chunks. */
 typedef struct glibc_links glibc_links;
 
-struct glibc_links *glibc_links_new(const struct residency *residency);
+struct glibc_links *glibc_links_new(struct reading *reading);
 void glibc_links_free(struct glibc_links *links);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(glibc_links, glibc_links_free)
 /** Appends the chunks of a list that links blocks at @link_offset from their chunks. False if one is not of
- * @size_bytes, or there are more than @limit. */
+ * @size_bytes, or there are more than @limit or than the reading has room for. */
 bool glibc_follow_list(struct glibc_links *links, remote_addr first, uint64_t link_offset, uint64_t size_bytes,
 		       uint64_t limit, GArray *chunks);
 

@@ -201,6 +201,10 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 		} else if (skipped.end - skipped.start < ARCH_PAGE_BYTES) {
 			arena_claim(reading, row->arena, skipped, ROW_METADATA);
 		}
+		if (at_fence && skipped.end - skipped.start > CHUNK_MIN_BYTES)
+			g_array_append_vals(
+				reading->gaps,
+				&(struct remote_range){ skipped.start + CHUNK_MIN_BYTES, skipped.end }, 1);
 		end_run(&walk, chunk = skipped.end);
 	}
 	if (!walk.run_is_free || !row->top)

@@ -13,7 +13,7 @@ enum {
 	NEAR_BITS = 40
 };
 
-enum { MOST_IN_GROUP = 1024, LEAST_IN_SHARE = 64 };
+enum { MOST_IN_GROUP = 512, LEAST_IN_SHARE = 64, SHORT_LIST = 1 << 16 };
 
 struct link {
 	uint64_t value : LINK_BITS;
@@ -28,6 +28,7 @@ struct stretch {
 
 struct glibc_links {
 	const struct residency *residency;
+	memory_room *room;
 	GHashTable *stretches; /* by number; NULL after one visit */
 	uint64_t read_count;
 	bool are_plain;
@@ -38,10 +39,11 @@ struct chunk_words {
 	uint64_t field, link;
 };
 
-struct glibc_links *glibc_links_new(const struct residency *residency)
+struct glibc_links *glibc_links_new(struct reading *reading)
 {
 	struct glibc_links *links = g_new(struct glibc_links, 1);
-	*links = (struct glibc_links){ residency, g_hash_table_new_full(NULL, NULL, NULL, g_free), 0, false };
+	*links = (struct glibc_links){ reading->tally.residency, &reading->room,
+				       g_hash_table_new_full(NULL, NULL, NULL, g_free), 0, false };
 	return links;
 }
 
@@ -80,6 +82,7 @@ static struct stretch *read_stretch(const struct glibc_links *links, remote_addr
 		}
 	}
 	struct stretch *stretch = g_malloc(sizeof *stretch + count * sizeof *stretch->links);
+	room_take(links->room, count * sizeof *stretch->links);
 	stretch->count = 0;
 	for (size_t i = 0; i < count; i++) {
 		uint64_t size = size_index(words[places[i]].field);
@@ -126,7 +129,7 @@ static const struct link *find_link(struct glibc_links *links, remote_addr block
 	void *number = GSIZE_TO_POINTER(block / STRETCH_BYTES);
 	struct stretch *stretch = g_hash_table_lookup(links->stretches, number);
 	if (!stretch) {
-		if (g_hash_table_insert(links->stretches, number, NULL))
+		if (*links->room < 0 || g_hash_table_insert(links->stretches, number, NULL))
 			return NULL;
 		read_group(links, block / STRETCH_BYTES);
 		stretch = g_hash_table_lookup(links->stretches, number);
@@ -169,7 +172,8 @@ bool glibc_follow_list(struct glibc_links *links, remote_addr first, uint64_t li
 			links->are_plain = !links->are_plain;
 		}
 		// Comparing with a mark that moves at each power of two finds a cycle.
-		if (count > limit || chunk == mark)
+		if (count > limit || chunk == mark ||
+		    (count % SHORT_LIST == 0 && !room_take(links->room, SHORT_LIST * sizeof chunk)))
 			return false;
 		mark = count & (count - 1) ? mark : chunk;
 		mask = mask_at(chunk + CHUNK_HEADER_BYTES);

@@ -123,9 +123,9 @@ static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_add
 				       CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, UINT32_MAX, chunks))
 			reading_fall_short(
 				survey->reading,
-				"A fast bin of glibc's arena %d was changing or is corrupt, so some free "
-				"blocks count as live.",
-				index);
+				"A fast bin of glibc's arena %d %s, so some free blocks count as live.", index,
+				survey->reading->room < 0 ? "is too long for memspy's memory limit"
+							  : "was changing or is corrupt");
 	bulk_sort_unstably(chunks);
 	return chunks;
 }
@@ -305,7 +305,7 @@ bool glibc_read(struct remote_range data, struct reading *reading)
 	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	g_autoptr(GArray) caches = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	g_autoptr(GHashTable) heaps = g_hash_table_new(NULL, NULL);
-	g_autoptr(glibc_links) links = glibc_links_new(reading->tally.residency);
+	g_autoptr(glibc_links) links = glibc_links_new(reading);
 	struct survey_of_glibc survey = { .reading = reading,
 					  .links = links,
 					  .peeker = peeker_of_residency(reading->tally.residency),

@@ -15,6 +15,7 @@ struct census *inspection_new_census(struct session *session)
 			!facts_lost_events(session);
 	census->knows_all_blocks = is_exact && !session->attached;
 	census->counts_older_blocks = is_exact && session->attached;
+	census->reading.room = own_memory_room(session->workshop->memory_limit_bytes);
 	census->taken_ms = session_elapsed_ms(session);
 	return census;
 }

@@ -65,6 +65,12 @@ uint64_t own_memory_bytes(void)
 	return number_in("/proc/self", "status", "RssAnon:", 0) * 1024;
 }
 
+int64_t own_memory_room(uint64_t limit_bytes)
+{
+	// They count only their large tables.
+	return (int64_t)(MIN(limit_bytes, INT64_MAX) / 10 * 9) - (int64_t)own_memory_bytes();
+}
+
 /** The kernel keeps only the peak of all RSS. The parts that are not anonymous seldom shrink. */
 uint64_t own_peak_memory_bytes(void)
 {

@@ -227,10 +227,7 @@ struct scan *scan_read(struct session *session, enum scan_moment moment, const s
 		threads = moment == SCAN_ENDING ? g_array_ref(session->ended_threads)
 						: stop_threads(session, exec, &scan->failure);
 	if (threads) {
-		int64_t room_bytes = (int64_t)MIN(session->workshop->memory_limit_bytes, INT64_MAX) -
-				     (int64_t)own_memory_bytes();
-		scan->reading =
-			leak_scan_new(scan->census = inspection_new_census(session), moment, room_bytes);
+		scan->reading = leak_scan_new(scan->census = inspection_new_census(session), moment);
 		leak_scan_read(scan->reading, session->heap, session->target, threads, &scan->failure);
 	}
 	scan->number = ++session->scans;

@@ -207,4 +207,6 @@ void raise_file_limit(void);
 /** Half of what the machine, or memspy's control group, has left. */
 uint64_t default_memory_limit(void);
 uint64_t own_memory_bytes(void);
+/** What a reading or a scan may take of @limit_bytes. */
+int64_t own_memory_room(uint64_t limit_bytes);
 uint64_t own_peak_memory_bytes(void);

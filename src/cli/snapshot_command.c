@@ -12,6 +12,7 @@ static json_t *look(const struct options *options, struct target *target, struct
 		lookout_add_module(lookout, NULL, module, surveys_get(surveys, module));
 	lookout_refresh(lookout, NULL, true);
 	struct census *census = census_new(target, lookout, NULL, NULL);
+	census->reading.room = own_memory_room(default_memory_limit());
 	census_take(census);
 	json_t *facts = NULL;
 	if (census->succeeded) {

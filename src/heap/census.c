@@ -40,6 +40,7 @@ struct census *census_new(const struct target *target, const struct lookout *loo
 	g_array_set_clear_func(self->mappings, mapping_clear);
 	self->page_maps = g_ptr_array_new_with_free_func(g_free);
 	self->reading.arenas = g_ptr_array_new_with_free_func(arena_free);
+	self->reading.gaps = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->reading.notes = g_ptr_array_new_with_free_func(g_free);
 	for (GTreeNode *node = extents ? g_tree_node_first(extents->mapped) : NULL; node;
 	     node = g_tree_node_next(node)) {
@@ -56,7 +57,8 @@ void census_free(struct census *self)
 		return;
 	tally_clear(&self->reading.tally);
 	residency_free(self->residency);
-	GArray *arrays[] = { self->tenants, self->own, self->unread, self->stacks, self->mappings };
+	GArray *arrays[] = { self->tenants, self->own,      self->unread,
+			     self->stacks,  self->mappings, self->reading.gaps };
 	for (size_t i = 0; i < G_N_ELEMENTS(arrays); i++)
 		g_array_unref(arrays[i]);
 	g_ptr_array_unref(self->page_maps);

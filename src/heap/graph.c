@@ -7,9 +7,9 @@ struct starting_tile {
 	uint32_t first_node;
 };
 
-void graph_init(struct graph *graph, int64_t room_bytes)
+void graph_init(struct graph *graph, memory_room *room)
 {
-	*graph = (struct graph){ .room_bytes = room_bytes,
+	*graph = (struct graph){ .room = room,
 				 .regions = g_new0(struct graph_region, GRAPH_ADDRESS_LIMIT / REGION_BYTES),
 				 .used_regions = g_array_new(FALSE, FALSE, sizeof(uint64_t)),
 				 .lined_tiles = 1,
@@ -57,7 +57,7 @@ static uint32_t *use_tile(struct graph *graph, remote_addr address)
 [[gnu::noinline]] static uint32_t give_lines(struct graph *graph, remote_addr address)
 {
 	uint32_t *entry = use_tile(graph, address), tile = graph->lined_tiles++;
-	graph_spend(graph, sizeof(struct graph_line[GRAPH_TILE_LINES]));
+	room_take(graph->room, sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	segment_reserve(&graph->lines, graph->lined_tiles * sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	for (size_t i = 0; i < GRAPH_TILE_LINES; i++)
 		graph_line_in(graph, tile, 0)[i].whole = *entry ? UINT64_MAX : 0;
@@ -122,7 +122,7 @@ static inline struct graph_line *fill(struct graph *graph, struct remote_range b
 
 static inline bool takes(const struct graph *graph, struct remote_range block)
 {
-	return graph_can_hold(block) && graph->room_bytes >= 0;
+	return graph_can_hold(block) && *graph->room >= 0;
 }
 
 /** For blocks that come in no order. */

@@ -57,7 +57,7 @@ struct edge_share {
 };
 
 struct graph {
-	_Atomic int64_t room_bytes; /* once this is negative, the graph is not whole */
+	memory_room *room; /* once this is negative, the graph is not whole */
 	struct graph_region *regions;
 	GArray *used_regions; /* uint64_t */
 	struct segment lines;
@@ -76,14 +76,8 @@ struct graph {
 	struct edge_share shares[MAX_SHARES];
 };
 
-void graph_init(struct graph *graph, int64_t room_bytes);
+void graph_init(struct graph *graph, memory_room *room);
 void graph_clear(struct graph *graph);
-
-/** Counts memory that the scan is about to use. False once it has used too much. */
-static inline bool graph_spend(struct graph *graph, uint64_t size_bytes)
-{
-	return (graph->room_bytes -= (int64_t)size_bytes) >= 0;
-}
 
 /** False if no process could have such a block. */
 static inline bool graph_can_hold(struct remote_range block)

@@ -6,14 +6,14 @@
 
 #include <string.h>
 
-struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment, int64_t room_bytes)
+struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
 {
 	struct leak_scan *scan = g_new0(struct leak_scan, 1);
 	scan->census = taken;
 	scan->moment = moment;
 	scan->roots = g_array_new(FALSE, FALSE, sizeof(struct root));
 	scan->examples = g_array_new(FALSE, FALSE, sizeof(struct example));
-	graph_init(&scan->graph, room_bytes);
+	graph_init(&scan->graph, &taken->reading.room);
 	return scan;
 }
 
@@ -37,7 +37,7 @@ static void add_root(void *data, remote_addr at, uint32_t node)
 	struct root root = scan->next_root;
 	root.at = root.kind == ROOT_MEMORY ? at : root.at;
 	root.node = node;
-	if (graph_spend(&scan->graph, sizeof root))
+	if (room_take(scan->graph.room, sizeof root))
 		g_array_append_val(scan->roots, root);
 }
 
@@ -69,12 +69,26 @@ static void exclude_non_roots(const struct census *taken, GTree *roots)
 		for (guint j = 0; j < extents->len; j++)
 			range_set_remove(roots, g_array_index(extents, struct extent, j).range);
 	}
+	for (guint i = 0; i < taken->reading.gaps->len; i++)
+		range_set_put(roots, (struct owned_range){ .range = g_array_index(taken->reading.gaps,
+										  struct remote_range, i) });
 }
 
-/** Of the stack of a thread that has ended, only the control block is in use. */
+/** Where the frames of the first thread end, if that has ended before the others; else 0. */
+static remote_addr end_of_dead_frames(const struct residency *residency, const GArray *threads)
+{
+	for (guint i = 0; i < threads->len; i++)
+		if (g_array_index(threads, struct thread_roots, i).tid == (uint32_t)residency->pid)
+			return 0;
+	return proc_first_sp(residency->tid);
+}
+
+/** Of the stack of a thread that has ended, only the control block is in use, or the arguments and environment.
+ */
 static void mark_stacks(const struct census *taken, const GArray *threads, GTree *roots)
 {
 	const struct peeker peeker = peeker_of_residency(taken->residency);
+	const remote_addr dead_end = end_of_dead_frames(taken->residency, threads);
 	for (guint i = 0; i < taken->stacks->len; i++) {
 		const struct thread_stack *stack = &g_array_index(taken->stacks, struct thread_stack, i);
 		struct owned_range used = {
@@ -94,6 +108,8 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 							     thread,
 							     0 };
 		}
+		if (!used.owner && range_contains(stack->range, dead_end))
+			range_set_remove(roots, (struct remote_range){ stack->range.start, dead_end });
 		if (!used.owner && !stack->control_block)
 			continue;
 		range_set_remove(roots, (struct remote_range){ stack->range.start, used.range.end });
@@ -189,6 +205,8 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct targ
 	leak_scan_find_blocks(scan, heap);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");
+	if (*scan->graph.room < 0)
+		return fail_for_room(error);
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
 		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
 			    (const char *)taken->reading.notes->pdata[0]);
@@ -196,7 +214,7 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct targ
 		residency_assume_shared_touched(taken->residency);
 	if (!graph_number(&scan->graph))
 		return fail(error, ERROR_FAILED, "the heap has more than two billion blocks");
-	if (!graph_spend(&scan->graph, (uint64_t)scan->graph.node_count * VERDICT_BYTES_OF_NODE))
+	if (!room_take(scan->graph.room, (uint64_t)scan->graph.node_count * VERDICT_BYTES_OF_NODE))
 		return fail_for_room(error);
 	scan->fates = g_new0(uint64_t, scan->graph.node_count / FATES_IN_WORD + 1);
 	bulk_prefer_huge_block(scan->fates);
@@ -205,5 +223,5 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct targ
 	find_allocators_roots(scan, heap);
 	if (!scanner_link(&scan->scanner))
 		return fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
-	return scan->graph.room_bytes >= 0 || fail_for_room(error);
+	return *scan->graph.room >= 0 || fail_for_room(error);
 }

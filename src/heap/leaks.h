@@ -36,8 +36,8 @@ enum scan_moment { SCAN_RUNNING, SCAN_BEFORE_EXEC, SCAN_ENDING };
 
 struct leak_scan;
 
-/** Borrows @census, which is yet to be taken. The scan fails rather than use more than about @room_bytes. */
-struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment, int64_t room_bytes);
+/** Borrows @census, which is yet to be taken. The scan fails rather than exceed its room. */
+struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
 bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
 		    const GArray *threads, GError **error);

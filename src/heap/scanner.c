@@ -287,7 +287,7 @@ static void link_share(void *work, struct work_share share)
 		read_window(&linker.scanner, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
-		if (!graph_spend(linker.scanner.graph, linker_bytes(&linker) - before_bytes))
+		if (!room_take(linker.scanner.graph->room, linker_bytes(&linker) - before_bytes))
 			break;
 	}
 	settle_batch(&linker);

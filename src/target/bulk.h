@@ -3,8 +3,18 @@
 #pragma once
 
 #include <glib.h>
+#include <stdint.h>
 
 enum { HUGE_PAGE_BYTES = 2 << 20 };
+
+/** The bytes that some work may still use, on any of its threads. */
+typedef _Atomic int64_t memory_room;
+
+/** False once too much has been used. */
+static inline bool room_take(memory_room *room, uint64_t size_bytes)
+{
+	return (*room -= (int64_t)size_bytes) >= 0;
+}
 
 /** For a large table, before it is touched. */
 void prefer_huge_pages(void *start, size_t size_bytes);

@@ -75,22 +75,24 @@ TEST(roots_are_found_all_over_a_mapping_that_several_threads_read)
 	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_blocks"), 10000);
 }
 
-static void assert_scan_is_too_large(const char *count, const char *size)
+static void assert_scan_is_too_large(const char *count, const char *size, const char *ending)
 {
 	struct process *crowder =
-		puppet_ready(START(build("fixtures/crowder.c", PUPPET_BUILD), count, size, "wait"));
+		puppet_ready(START(build("fixtures/crowder.c", PUPPET_BUILD), count, size, ending));
 	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, "--duration=10ms", "--max-leak=1G",
 				     "--memory-limit=48M", text_of("%d", crowder->pid));
 	assert_contains(FINISH(spy, 125)->err->str, "--memory-limit allows more");
-	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 64 << 20);
+	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 52 << 20);
 	FINISH(crowder, 0);
 }
 
 TEST(a_scan_fails_rather_than_pass_the_memory_limit)
 {
 	require_plain_build();
-	assert_scan_is_too_large("6000000", "16");
-	assert_scan_is_too_large("4000", "65536");
+	assert_scan_is_too_large("6000000", "16", "wait");
+	assert_scan_is_too_large("6000000", "16", "free");
+	assert_contains(string_at(REPORT(RECORDING), "rss.notes.0"), "too long for memspy's memory limit");
+	assert_scan_is_too_large("4000", "65536", "wait");
 }
 
 TEST(a_busy_process_is_judged_after_it_has_been_let_go)
@@ -217,6 +219,14 @@ TEST(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root)
 	assert_int_equal(number_at(report, "totals.lost_blocks"), 2);
 }
 
+TEST(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is)
+{
+	FINISH(MEMSPY_RUN("--leaks", build("fixtures/deserter.c", PUPPET_BUILD)), 0);
+	json_t *report = REPORT(RECORDING);
+	assert_int_equal(total_in(report, "lose_deep_in_the_stack", "lost_bytes"), 1000);
+	assert_int_equal(number_at(report, "totals.lost_bytes"), 1000);
+}
+
 TEST(a_question_mark_in_a_suppression_is_no_wildcard)
 {
 	file_write("known", "leak:lose_????\nleak:lose_behind_free?\n");
@@ -314,6 +324,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(what_tcmalloc_loses_itself_can_be_suppressed),
 		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
 		CASES_FOR_BOTH_PROBES(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root),
+		CASES_FOR_BOTH_PROBES(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is),
 		CASE(a_question_mark_in_a_suppression_is_no_wildcard),
 		CASES_FOR_BOTH_PROBES(what_is_lost_before_an_exec_stays_lost),
 		CASES_FOR_BOTH_PROBES(an_exec_that_fails_counts_nothing_twice),
