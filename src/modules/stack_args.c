@@ -165,10 +165,10 @@ bool may_take_stack_arguments(struct image *image, struct remote_range function)
 		if (search.evidence == EVIDENCE_NONE)
 			arch_visit_exits(&code, look_at_jump, &search);
 	}
-	if (search.evidence == EVIDENCE_NONE)
-		return false;
+	if (search.evidence != EVIDENCE_UNKNOWN_JUMP)
+		return search.evidence == EVIDENCE_READ;
 	struct debug_info *info = debug_info_new(image);
 	bool fits = debug_info_fits_registers(info, function.start);
 	debug_info_free(info);
-	return !fits && (search.evidence == EVIDENCE_READ || !has_bare_caller(&search, function.start));
+	return !fits && !has_bare_caller(&search, function.start);
 }

@@ -87,6 +87,7 @@ TEST(arguments_on_the_stack_are_never_moved)
 					      "cc -fno-asynchronous-unwind-tables",
 					      "cc -maccumulate-outgoing-args",
 					      "cc -mindirect-branch=thunk",
+					      "cc -mcmodel=large -fPIE -pie",
 					      "clang-22 -std=gnu23 -g" };
 	static const char *const functions[] = { "wide", "wide_direct", "wide_indirect", "wide_value" };
 	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
@@ -97,6 +98,8 @@ TEST(arguments_on_the_stack_are_never_moved)
 			FINISH(MEMSPY_RUN("--probes=break", pool, relay), 0);
 		}
 	}
+	assert_refusal(MEMSPY_RUN("--probes=jump", "--pool=alloc=wide_foreign(size)", relay_path("cc -g")), 125,
+		       "arguments on the stack");
 }
 
 static void assert_relay_is_counted(const char *compiler, const char *function)
@@ -114,6 +117,8 @@ TEST(a_function_may_end_in_one_that_has_only_register_arguments)
 	assert_relay_is_counted("cc -static", "narrow_direct");
 	assert_relay_is_counted("musl-gcc", "narrow_direct");
 	assert_relay_is_counted("cc", "narrow_indirect");
+	assert_relay_is_counted("cc -fPIE -pie", "narrow_switch");
+	assert_relay_is_counted("clang-22 -std=gnu23 -fPIE -pie", "narrow_switch");
 	assert_relay_is_counted("cc -g", "narrow_uncalled");
 }
 
