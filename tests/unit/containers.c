@@ -204,7 +204,8 @@ TEST(the_graph_finds_each_block_by_its_edges_and_no_gap)
 		struct graph graph;
 		struct live_table live;
 		const struct scanner scanner = { .graph = &graph, .live = &live };
-		graph_init(&graph, &(memory_room){ INT64_MAX });
+		memory_room room = INT64_MAX;
+		graph_init(&graph, &room);
 		live_table_init(&live, LIVE_SHARD_BITS);
 		make_blocks(random, blocks, seed % 2);
 		fill_graph(&graph, &live, blocks);
@@ -230,7 +231,8 @@ TEST(two_unaligned_blocks_can_share_a_word)
 {
 	struct graph graph;
 	struct live_table live;
-	graph_init(&graph, &(memory_room){ INT64_MAX });
+	memory_room room = INT64_MAX;
+	graph_init(&graph, &room);
 	live_table_init(&live, LIVE_SHARD_BITS);
 	enum { START = 0x10000, SIZE = 21, COUNT = 50 };
 	for (remote_addr at = START; at < START + COUNT * SIZE; at += SIZE) {
@@ -251,7 +253,8 @@ TEST(older_blocks_side_by_side_are_a_node_each)
 	for (uint64_t size_bytes = 8; size_bytes < 100000; size_bytes = align_up(size_bytes * 3 / 2, 8)) {
 		enum { START = 0xfffff00, COUNT = 300 };
 		struct graph graph;
-		graph_init(&graph, &(memory_room){ INT64_MAX });
+		memory_room room = INT64_MAX;
+		graph_init(&graph, &room);
 		struct remote_range blocks[COUNT];
 		for (uint64_t i = 0; i < COUNT; i++)
 			blocks[i] =
@@ -270,10 +273,11 @@ TEST(a_graph_stops_growing_when_its_room_is_used_up)
 {
 	enum { ROOM_BYTES = 100000 };
 	struct graph graph;
-	graph_init(&graph, &(memory_room){ ROOM_BYTES });
+	memory_room room = ROOM_BYTES;
+	graph_init(&graph, &room);
 	for (remote_addr at = GRAPH_TILE_BYTES; at < 1 << 30; at += GRAPH_TILE_BYTES)
 		(at % 3 ? graph_add_older : graph_add_tracked)(&graph, &(struct remote_range){ at, at + 8 }, 1);
-	assert_true(*graph.room < 0);
+	assert_true(room < 0);
 	assert_in_range(graph.lines.size_bytes, ROOM_BYTES, 2 * ROOM_BYTES);
 	graph_clear(&graph);
 }
