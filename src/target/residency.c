@@ -232,7 +232,7 @@ void residency_gather(const struct residency *residency, const remote_addr *addr
 	struct iovec remote[MAX_GATHERED];
 	for (size_t i = 0; i < count; i++)
 		remote[i] = (struct iovec){ GSIZE_TO_POINTER(addresses[i]), size_bytes };
-	if (!read_quickly(residency, remote, count, (struct iovec){ buffer, count * size_bytes }))
+	if (count && !read_quickly(residency, remote, count, (struct iovec){ buffer, count * size_bytes }))
 		for (size_t i = 0; i < count; i++)
 			residency_read(residency, addresses[i], (uint8_t *)buffer + i * size_bytes, size_bytes);
 }
