@@ -116,9 +116,23 @@ struct arena {
 
 enum { BLOCK_LIST_ROWS = 1 << 14 };
 
+/** Blocks of one size, side by side. */
+struct block_row {
+	remote_addr start;
+	uint64_t size_bytes : 48;
+	uint64_t more : 16; /* how many follow the first */
+};
+
+/** One that is absurdly large comes out empty. */
+static inline struct block_row block_row_of(struct remote_range block)
+{
+	uint64_t size_bytes = block.end - block.start;
+	return (struct block_row){ block.start, (size_bytes >> 48 ? 0 : size_bytes) & ((1ULL << 48) - 1), 0 };
+}
+
 /** The blocks that an allocator has handed out, a part at a time. */
 struct block_list {
-	struct remote_range *rows;
+	struct block_row *rows;
 	size_t count;
 	/** Takes the rows, and leaves room for BLOCK_LIST_ROWS. */
 	void (*hand_over)(struct block_list *list);
@@ -126,11 +140,11 @@ struct block_list {
 };
 
 /** @list may be NULL. */
-static inline void block_list_add(struct block_list *list, struct remote_range block)
+static inline void block_list_add(struct block_list *list, struct block_row row)
 {
 	if (!list)
 		return;
-	list->rows[list->count] = block;
+	list->rows[list->count] = row;
 	if (++list->count == BLOCK_LIST_ROWS)
 		list->hand_over(list);
 }

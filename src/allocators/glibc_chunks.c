@@ -107,8 +107,8 @@ static inline void count_used(struct size_class *classes, struct block_list *blo
 	if (G_UNLIKELY(size_bytes == SMALL_CACHE_BYTES || size_bytes == LARGE_CACHE_BYTES))
 		g_array_append_vals(caches, &(struct remote_range){ chunk.start, chunk.end }, 1);
 	// A block runs on into the first word of the next chunk.
-	block_list_add(blocks,
-		       (struct remote_range){ chunk.start + CHUNK_HEADER_BYTES, chunk.end + sizeof(uint64_t) });
+	block_list_add(blocks, block_row_of((struct remote_range){ chunk.start + CHUNK_HEADER_BYTES,
+								   chunk.end + sizeof(uint64_t) }));
 }
 
 /** Counts the chunks from @chunk on that are plainly in use and within the window, with few enough variables

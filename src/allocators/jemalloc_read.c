@@ -68,6 +68,30 @@ static uint64_t used_bytes_before(const struct jemalloc_extent *slab, uint64_t o
 	return used * slab->class_bytes + (part_bytes && !slot_is_free(slab, slots) ? part_bytes : 0);
 }
 
+/** The first slot from @slot on that is free, or that is not; at most @end. */
+static uint64_t find_slot(const struct jemalloc_extent *slab, uint64_t slot, uint64_t end, bool is_free)
+{
+	for (; slot < end; slot = align_up(slot + 1, 64)) {
+		uint64_t bits =
+			(is_free ? slab->free_slots[slot / 64] : ~slab->free_slots[slot / 64]) >> slot % 64;
+		if (bits)
+			return MIN(slot + (uint64_t)__builtin_ctzll(bits), end);
+	}
+	return end;
+}
+
+static void list_slots(struct block_list *blocks, const struct jemalloc_extent *slab, uint64_t slots)
+{
+	slots = MIN(slots, (uint64_t)SLAB_BITMAP_WORDS * 64);
+	for (uint64_t first = 0, end = 0; (first = find_slot(slab, end, slots, false)) < slots;) {
+		end = find_slot(slab, first, slots, true);
+		remote_addr start = slab->range.start + first * slab->class_bytes;
+		struct block_row row = block_row_of((struct remote_range){ start, start + slab->class_bytes });
+		row.more = (uint16_t)(end - first - 1);
+		block_list_add(blocks, row);
+	}
+}
+
 static void add_slab(struct reading *reading, struct arena *arena, const struct jemalloc_extent *slab)
 {
 	uint64_t size_bytes = slab->range.end - slab->range.start, slots = size_bytes / slab->class_bytes;
@@ -95,12 +119,8 @@ static void add_slab(struct reading *reading, struct arena *arena, const struct 
 	arena->figures[ARENA_LIVE] += (int64_t)live_bytes;
 	arena->figures[ARENA_RESIDENT] += (int64_t)(resident_bytes + pinned_bytes);
 	arena->figures[ARENA_PINNED] += (int64_t)pinned_bytes;
-	for (uint64_t slot = 0; reading->blocks && slot < slots; slot++) {
-		remote_addr start = slab->range.start + slot * slab->class_bytes;
-		if (!slot_is_free(slab, slot))
-			block_list_add(reading->blocks,
-				       (struct remote_range){ start, start + slab->class_bytes });
-	}
+	if (reading->blocks)
+		list_slots(reading->blocks, slab, slots);
 }
 
 static void add_large_block(struct reading *reading, struct arena *arena, const struct jemalloc_extent *extent)
@@ -123,7 +143,7 @@ static void add_large_block(struct reading *reading, struct arena *arena, const 
 	class->resident_bytes += padding_bytes;
 	class->pinned_bytes += padding_bytes;
 	arena->figures[ARENA_LIVE] += (int64_t)size_bytes;
-	block_list_add(reading->blocks, block);
+	block_list_add(reading->blocks, block_row_of(block));
 }
 
 static void add_extent(struct walk *walk, const struct jemalloc_extent *extent)

@@ -17,6 +17,7 @@ void graph_init(struct graph *graph, memory_room *room)
 				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
 	// These stay empty, for the tiles that have no block.
 	segment_reserve(&graph->lines, sizeof(struct graph_line[GRAPH_TILE_LINES]));
+	segment_reserve(&graph->ragged, sizeof(bool));
 }
 
 void graph_clear(struct graph *graph)
@@ -28,6 +29,7 @@ void graph_clear(struct graph *graph)
 	g_array_unref(graph->starting_tiles);
 	g_array_unref(graph->crowded_words);
 	segment_free(&graph->lines);
+	segment_free(&graph->ragged);
 	for (size_t i = 0; i < MAX_SHARES; i++)
 		segment_free(&graph->shares[i].lines);
 	segment_free(&graph->edges);
@@ -58,6 +60,7 @@ static uint32_t *use_tile(struct graph *graph, remote_addr address)
 {
 	uint32_t *entry = use_tile(graph, address), tile = graph->lined_tiles++;
 	room_take(graph->room, sizeof(struct graph_line[GRAPH_TILE_LINES]));
+	segment_reserve(&graph->ragged, graph->lined_tiles * sizeof(bool));
 	segment_reserve(&graph->lines, graph->lined_tiles * sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	for (size_t i = 0; i < GRAPH_TILE_LINES; i++)
 		graph_line_in(graph, tile, 0)[i].whole = *entry ? UINT64_MAX : 0;
@@ -125,22 +128,27 @@ static inline bool takes(const struct graph *graph, struct remote_range block)
 	return graph_can_hold(block) && *graph->room >= 0;
 }
 
-/** For blocks that come in no order. */
-static inline void fetch_ahead(const struct graph *graph, const struct remote_range *block,
-			       const struct remote_range *end)
+static inline struct remote_range span_of(const struct block_row *row)
 {
-	enum { BLOCKS_AHEAD = 32 };
-	const struct remote_range *ahead = end - block > BLOCKS_AHEAD ? block + BLOCKS_AHEAD : block;
-	uint32_t tile = graph_tile(graph, ahead->start % GRAPH_ADDRESS_LIMIT);
-	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start));
-	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->end));
+	return (struct remote_range){ row->start, row->start + row->size_bytes * (row->more + 1ULL) };
 }
 
-void graph_add_tracked(struct graph *graph, const struct remote_range *blocks, size_t count)
+/** For blocks that come in no order. */
+static inline void fetch_ahead(const struct graph *graph, const struct block_row *row,
+			       const struct block_row *end)
 {
-	for (const struct remote_range *next = blocks; next < blocks + count; next++) {
-		const struct remote_range block = *next;
-		fetch_ahead(graph, next, blocks + count);
+	enum { ROWS_AHEAD = 32 };
+	const struct block_row *ahead = end - row > ROWS_AHEAD ? row + ROWS_AHEAD : row;
+	uint32_t tile = graph_tile(graph, ahead->start % GRAPH_ADDRESS_LIMIT);
+	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start));
+	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start + ahead->size_bytes));
+}
+
+void graph_add_tracked(struct graph *graph, const struct block_row *rows, size_t count)
+{
+	for (const struct block_row *row = rows; row < rows + count; row++) {
+		const struct remote_range block = span_of(row);
+		fetch_ahead(graph, row, rows + count);
 		if (!takes(graph, block))
 			continue;
 		struct graph_line *line = fill(graph, block);
@@ -149,16 +157,35 @@ void graph_add_tracked(struct graph *graph, const struct remote_range *blocks, s
 					    &(remote_addr){ align_down(block.start, GRAPH_WORD) }, 1);
 		line->starts |= graph_bit(block.start);
 		line->tracked |= graph_bit(block.start);
-		if (block.end % GRAPH_WORD)
+		if (block.end % GRAPH_WORD) {
 			use_line(graph, block.end)->tracked |= graph_bit(block.end);
+			((bool *)graph->ragged.base)[graph_tile(graph, block.end)] = true;
+		}
 	}
 }
 
-void graph_add_older(struct graph *graph, const struct remote_range *blocks, size_t count)
+static void add_starts(struct graph *graph, struct remote_range span, uint64_t size_bytes)
 {
-	for (const struct remote_range *block = blocks; block < blocks + count; block++)
-		if (takes(graph, *block))
-			fill(graph, *block)->starts |= graph_bit(block->start);
+	for (remote_addr at = span.start; at < span.end && *graph->room >= 0;) {
+		uint64_t starts = 0;
+		struct graph_line *line = use_line(graph, at);
+		for (remote_addr limit = MIN(span.end, align_down(at, GRAPH_LINE_BYTES) + GRAPH_LINE_BYTES);
+		     at < limit; at += size_bytes)
+			starts |= graph_bit(at);
+		line->starts |= starts;
+	}
+}
+
+void graph_add_older(struct graph *graph, const struct block_row *rows, size_t count)
+{
+	for (const struct block_row *row = rows; row < rows + count; row++) {
+		const struct remote_range span = span_of(row);
+		if (!takes(graph, span))
+			continue;
+		fill(graph, span)->starts |= graph_bit(span.start);
+		if (row->more)
+			add_starts(graph, span, row->size_bytes);
+	}
 }
 
 /** Whether the word at @address belongs to the same block as the one before it. */
@@ -182,12 +209,12 @@ static void remove_overlapping(struct graph *graph, struct remote_range range)
 	paint(graph, range, false);
 }
 
-void graph_remove(struct graph *graph, const struct remote_range *blocks, size_t count)
+void graph_remove(struct graph *graph, const struct block_row *rows, size_t count)
 {
-	for (const struct remote_range *block = blocks; block < blocks + count; block++) {
-		fetch_ahead(graph, block, blocks + count);
-		if (takes(graph, *block))
-			remove_overlapping(graph, *block);
+	for (const struct block_row *row = rows; row < rows + count; row++) {
+		fetch_ahead(graph, row, rows + count);
+		if (takes(graph, span_of(row)))
+			remove_overlapping(graph, span_of(row));
 	}
 }
 

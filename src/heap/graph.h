@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "arch/arch.h"
+#include "allocators/arenas.h"
 #include "heap/segment.h"
 #include "target/helper.h"
 
@@ -62,6 +62,7 @@ struct graph {
 	GArray *used_regions; /* uint64_t */
 	struct segment lines;
 	uint32_t lined_tiles;
+	struct segment ragged; /* bool, for each of those: whether a block ends inside one of its words */
 	bool has_unaligned_block;
 	/* Where several blocks start in one word, the last has the word's node. Each byte has one more, for the
 	 * others. */
@@ -86,12 +87,12 @@ static inline bool graph_can_hold(struct remote_range block)
 }
 
 /** Each passes over a block that the graph cannot hold, or has no room for. */
-typedef void graph_change(struct graph *graph, const struct remote_range *blocks, size_t count);
+typedef void graph_change(struct graph *graph, const struct block_row *rows, size_t count);
 /** For blocks that are not in the live table. */
 graph_change graph_add_older;
 /** Removes each block that overlaps one of these. Call it before any tracked one is added. */
 graph_change graph_remove;
-/** Where two overlap, what follows the later start is the later one's. */
+/** For rows of one block. Where two overlap, what follows the later start is the later one's. */
 graph_change graph_add_tracked;
 
 /** Call once all blocks are added. False if there are too many. */

@@ -9,7 +9,7 @@ enum { SPARE_PARCELS = 16, ENTRIES_IN_SLICE = 256, PILES = 64, PILE_ADDRESS_BITS
 struct parcel {
 	graph_change *change;
 	size_t count;
-	struct remote_range rows[BLOCK_LIST_ROWS];
+	struct block_row rows[BLOCK_LIST_ROWS];
 };
 
 /** One thread finds the blocks, and another puts them in the graph, a parcel at a time and in order. */
@@ -61,7 +61,7 @@ static inline void pile_up(struct piles *piles, struct remote_range block)
 	size_t pile = (block.start >> PILE_ADDRESS_BITS) % PILES;
 	if (G_UNLIKELY(!piles->parcels[pile]))
 		piles->parcels[pile] = g_new(struct parcel, 1);
-	piles->parcels[pile]->rows[piles->counts[pile]++] = block;
+	piles->parcels[pile]->rows[piles->counts[pile]++] = block_row_of(block);
 	if (piles->counts[pile] < BLOCK_LIST_ROWS)
 		return;
 	piles->parcels[pile] =

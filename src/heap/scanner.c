@@ -221,9 +221,9 @@ struct linking {
 };
 
 /** Whether its word alone tells the pointer's node. That cache miss can then be had after the pause. */
-static inline bool can_wait(uint32_t waiting_tiles, uint32_t tile, remote_addr pointer)
+static inline bool can_wait(const bool *ragged, uint32_t waiting_tiles, uint32_t tile, remote_addr pointer)
 {
-	return (tile < waiting_tiles) & (pointer % GRAPH_WORD == 0);
+	return tile < waiting_tiles && !(ragged[tile] & (pointer % GRAPH_WORD != 0));
 }
 
 static void settle_batch(struct linker *linker)
@@ -244,6 +244,7 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 	if (!pointers || linker->edge_count >= MAX_EDGES)
 		return;
 	const uint32_t waiting_tiles = linker->waiting_tiles;
+	const bool *ragged = graph->ragged.base;
 	size_t count = linker->edge_count;
 	uint32_t *edges = segment_reserve(&linker->edges, (count + LINE_WORDS) * sizeof *edges);
 	for (uint64_t bits = pointers; bits; bits &= bits - 1) {
@@ -251,7 +252,7 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 		uint32_t tile = graph_tile(graph, pointer);
 		if (!tile) {
 			pointers ^= bits & -bits;
-		} else if (can_wait(waiting_tiles, tile, pointer)) {
+		} else if (can_wait(ragged, waiting_tiles, tile, pointer)) {
 			edges[count++] = tile * TILE_WORDS + (uint32_t)(pointer / GRAPH_WORD % TILE_WORDS) +
 					 GRAPH_UNSETTLED;
 		} else {

@@ -142,6 +142,8 @@ TEST(a_range_set_is_an_array_of_owners)
 
 enum { GRAPH_BLOCKS = 3000 };
 
+#define ROW_OF(start, end) ((struct block_row[]){ block_row_of((struct remote_range){ start, end }) })
+
 struct test_block {
 	remote_addr start;
 	uint64_t size_bytes;
@@ -177,22 +179,20 @@ static void fill_graph(struct graph *graph, struct live_table *live, const struc
 			remote_addr start = align_down(block.start, 8),
 				    end = align_up(block.start + MAX(block.size_bytes, 1), 8);
 			if (pass == 0)
-				graph_add_older(graph, &(struct remote_range){ start, end }, 1);
+				graph_add_older(graph, ROW_OF(start, end), 1);
 			if (pass == 1 && (block.is_removed || block.is_tracked))
 				graph_remove(graph,
-					     &(struct remote_range){ block.start + block.size_bytes / 2,
-								     block.start + block.size_bytes / 2 + 1 },
+					     ROW_OF(block.start + block.size_bytes / 2,
+						    block.start + block.size_bytes / 2 + 1),
 					     1);
 			if (pass == 2 && block.is_tracked) {
-				graph_add_tracked(graph,
-						  &(struct remote_range){
-							  block.start, block.start + MAX(block.size_bytes, 1) },
-						  1);
+				graph_add_tracked(
+					graph, ROW_OF(block.start, block.start + MAX(block.size_bytes, 1)), 1);
 				live_table_put(live, block.start, (struct live_block){ block.size_bytes, 1 });
 			}
 		}
 	}
-	graph_add_tracked(graph, &(struct remote_range){ 1ULL << 46, 1ULL << 47 }, 1);
+	graph_add_tracked(graph, ROW_OF(1ULL << 46, 1ULL << 47), 1);
 	assert_true(graph_number(graph));
 }
 
@@ -236,7 +236,7 @@ TEST(two_unaligned_blocks_can_share_a_word)
 	live_table_init(&live, LIVE_SHARD_BITS);
 	enum { START = 0x10000, SIZE = 21, COUNT = 50 };
 	for (remote_addr at = START; at < START + COUNT * SIZE; at += SIZE) {
-		graph_add_tracked(&graph, &(struct remote_range){ at, at + SIZE }, 1);
+		graph_add_tracked(&graph, ROW_OF(at, at + SIZE), 1);
 		live_table_put(&live, at, (struct live_block){ SIZE, 1 });
 	}
 	assert_true(graph_number(&graph));
@@ -255,11 +255,7 @@ TEST(older_blocks_side_by_side_are_a_node_each)
 		struct graph graph;
 		memory_room room = INT64_MAX;
 		graph_init(&graph, &room);
-		struct remote_range blocks[COUNT];
-		for (uint64_t i = 0; i < COUNT; i++)
-			blocks[i] =
-				(struct remote_range){ START + i * size_bytes, START + (i + 1) * size_bytes };
-		graph_add_older(&graph, blocks, COUNT);
+		graph_add_older(&graph, &(struct block_row){ START, (uint32_t)size_bytes, COUNT - 1 }, 1);
 		assert_true(graph_number(&graph));
 		for (uint32_t i = 0; i <= COUNT; i++)
 			assert_int_equal(scanner_find(&(struct scanner){ .graph = &graph },
@@ -276,7 +272,7 @@ TEST(a_graph_stops_growing_when_its_room_is_used_up)
 	memory_room room = ROOM_BYTES;
 	graph_init(&graph, &room);
 	for (remote_addr at = GRAPH_TILE_BYTES; at < 1 << 30; at += GRAPH_TILE_BYTES)
-		(at % 3 ? graph_add_older : graph_add_tracked)(&graph, &(struct remote_range){ at, at + 8 }, 1);
+		(at % 3 ? graph_add_older : graph_add_tracked)(&graph, ROW_OF(at, at + 8), 1);
 	assert_true(room < 0);
 	assert_in_range(graph.lines.size_bytes, ROOM_BYTES, 2 * ROOM_BYTES);
 	graph_clear(&graph);
