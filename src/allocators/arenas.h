@@ -119,15 +119,30 @@ enum { BLOCK_LIST_ROWS = 1 << 14 };
 /** Blocks of one size, side by side. */
 struct block_row {
 	remote_addr start;
-	uint64_t size_bytes : 48;
-	uint64_t more : 16; /* how many follow the first */
+	uint64_t shape; /* not bit-fields, which gcc would read before it writes them */
 };
 
-/** One that is absurdly large comes out empty. */
-static inline struct block_row block_row_of(struct remote_range block)
+enum { BLOCK_COUNT_BITS = 16 };
+
+/** @count is at most 2^BLOCK_COUNT_BITS. Blocks that are absurdly large come out empty. */
+static inline struct block_row block_row_of(struct remote_range first, uint64_t count)
 {
-	uint64_t size_bytes = block.end - block.start;
-	return (struct block_row){ block.start, (size_bytes >> 48 ? 0 : size_bytes) & ((1ULL << 48) - 1), 0 };
+	uint64_t size_bytes = first.end - first.start;
+	return (struct block_row){ first.start, size_bytes >> (64 - BLOCK_COUNT_BITS)
+							? 0
+							: size_bytes << BLOCK_COUNT_BITS | (count - 1) };
+}
+
+static inline uint64_t block_row_size(const struct block_row *row)
+{
+	return row->shape >> BLOCK_COUNT_BITS;
+}
+
+static inline struct remote_range block_row_span(const struct block_row *row)
+{
+	return (struct remote_range){
+		row->start, row->start + block_row_size(row) * (row->shape % (1 << BLOCK_COUNT_BITS) + 1)
+	};
 }
 
 /** The blocks that an allocator has handed out, a part at a time. */

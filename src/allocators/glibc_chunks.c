@@ -108,7 +108,8 @@ static inline void count_used(struct size_class *classes, struct block_list *blo
 		g_array_append_vals(caches, &(struct remote_range){ chunk.start, chunk.end }, 1);
 	// A block runs on into the first word of the next chunk.
 	block_list_add(blocks, block_row_of((struct remote_range){ chunk.start + CHUNK_HEADER_BYTES,
-								   chunk.end + sizeof(uint64_t) }));
+								   chunk.end + sizeof(uint64_t) },
+					    1));
 }
 
 /** Counts the chunks from @chunk on that are plainly in use and within the window, with few enough variables

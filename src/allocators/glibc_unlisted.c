@@ -188,8 +188,9 @@ static void add_block(struct reading *reading, struct arena *arena, const struct
 	class->live_bytes += size_bytes;
 	arena_claim(reading, arena, block->range, ROW_LIVE);
 	arena_add_extent(arena, block->range, STATE_ACTIVE);
-	block_list_add(reading->blocks, block_row_of((struct remote_range){ block->chunk + CHUNK_HEADER_BYTES,
-									    block->range.end }));
+	block_list_add(
+		reading->blocks,
+		block_row_of((struct remote_range){ block->chunk + CHUNK_HEADER_BYTES, block->range.end }, 1));
 }
 
 void glibc_read_mapped_blocks(struct reading *reading, const struct glibc_totals *totals)

@@ -86,9 +86,8 @@ static void list_slots(struct block_list *blocks, const struct jemalloc_extent *
 	for (uint64_t first = 0, end = 0; (first = find_slot(slab, end, slots, false)) < slots;) {
 		end = find_slot(slab, first, slots, true);
 		remote_addr start = slab->range.start + first * slab->class_bytes;
-		struct block_row row = block_row_of((struct remote_range){ start, start + slab->class_bytes });
-		row.more = (uint16_t)(end - first - 1);
-		block_list_add(blocks, row);
+		block_list_add(blocks, block_row_of((struct remote_range){ start, start + slab->class_bytes },
+						    end - first));
 	}
 }
 
@@ -143,7 +142,7 @@ static void add_large_block(struct reading *reading, struct arena *arena, const 
 	class->resident_bytes += padding_bytes;
 	class->pinned_bytes += padding_bytes;
 	arena->figures[ARENA_LIVE] += (int64_t)size_bytes;
-	block_list_add(reading->blocks, block_row_of(block));
+	block_list_add(reading->blocks, block_row_of(block, 1));
 }
 
 static void add_extent(struct walk *walk, const struct jemalloc_extent *extent)

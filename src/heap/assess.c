@@ -2,7 +2,7 @@
 
 #include "heap/model.h"
 
-enum { ENTRIES_IN_STEP = 1 << 14, PREFETCHED_ENTRIES = 24 };
+enum { GATHERINGS_IN_STEP = 64, PREFETCHED_ENTRIES = 12 };
 
 struct share {
 	uint64_t resident_bytes;
@@ -167,27 +167,35 @@ static void finish(struct assessor *assessor)
 	census->is_assessed = true;
 }
 
-bool assessor_step(struct assessor *assessor)
+static void assess_entries(struct assessor *assessor, const struct live_gathering *full)
 {
-	const struct live_table *table = heap_live_table(assessor->heap, assessor->kind);
-	size_t count = 0;
-	const struct live_entry *entries =
-		table ? live_table_slice(table, &assessor->cursor, ENTRIES_IN_STEP, &count) : NULL;
-	for (const struct live_entry *entry = entries; count && entry < entries + count; entry++) {
+	for (size_t i = 0; i < full->count + PREFETCHED_ENTRIES; i++) {
 		// Blocks come in no order, so each page's record is a cache miss.
-		remote_addr ahead =
-			entry + PREFETCHED_ENTRIES < entries + count ? entry[PREFETCHED_ENTRIES].address : 0;
-		if (ahead)
+		if (i < full->count) {
+			remote_addr ahead = full->entries[i]->address;
 			__builtin_prefetch(tally_first(&assessor->census->reading.tally,
 						       (struct remote_range){ ahead, ahead + 1 })
 						   .page);
-		if (entry->cohort && assessor->is_claiming)
+		}
+		if (i < PREFETCHED_ENTRIES)
+			continue;
+		const struct live_entry *entry = full->entries[i - PREFETCHED_ENTRIES];
+		if (assessor->is_claiming)
 			claim_block(assessor->census, entry->address, live_entry_block(entry).size_bytes);
-		else if (entry->cohort)
+		else
 			assess_block(assessor, assessor->kind, entry->address, live_entry_block(entry));
 	}
-	if (count)
-		return false;
+}
+
+bool assessor_step(struct assessor *assessor)
+{
+	const struct live_table *table = heap_live_table(assessor->heap, assessor->kind);
+	struct live_gathering full;
+	for (int count = 1; table && live_table_gather(table, &assessor->cursor, &full); count++) {
+		assess_entries(assessor, &full);
+		if (count == GATHERINGS_IN_STEP)
+			return false;
+	}
 	assessor->cursor = (struct live_cursor){};
 	if (assessor->is_claiming) {
 		pin_the_rest(assessor->census);

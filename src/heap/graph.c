@@ -128,11 +128,6 @@ static inline bool takes(const struct graph *graph, struct remote_range block)
 	return graph_can_hold(block) && *graph->room >= 0;
 }
 
-static inline struct remote_range span_of(const struct block_row *row)
-{
-	return (struct remote_range){ row->start, row->start + row->size_bytes * (row->more + 1ULL) };
-}
-
 /** For blocks that come in no order. */
 static inline void fetch_ahead(const struct graph *graph, const struct block_row *row,
 			       const struct block_row *end)
@@ -141,13 +136,13 @@ static inline void fetch_ahead(const struct graph *graph, const struct block_row
 	const struct block_row *ahead = end - row > ROWS_AHEAD ? row + ROWS_AHEAD : row;
 	uint32_t tile = graph_tile(graph, ahead->start % GRAPH_ADDRESS_LIMIT);
 	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start));
-	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start + ahead->size_bytes));
+	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start + block_row_size(ahead)));
 }
 
 void graph_add_tracked(struct graph *graph, const struct block_row *rows, size_t count)
 {
 	for (const struct block_row *row = rows; row < rows + count; row++) {
-		const struct remote_range block = span_of(row);
+		const struct remote_range block = block_row_span(row);
 		fetch_ahead(graph, row, rows + count);
 		if (!takes(graph, block))
 			continue;
@@ -179,12 +174,12 @@ static void add_starts(struct graph *graph, struct remote_range span, uint64_t s
 void graph_add_older(struct graph *graph, const struct block_row *rows, size_t count)
 {
 	for (const struct block_row *row = rows; row < rows + count; row++) {
-		const struct remote_range span = span_of(row);
+		const struct remote_range span = block_row_span(row);
 		if (!takes(graph, span))
 			continue;
 		fill(graph, span)->starts |= graph_bit(span.start);
-		if (row->more)
-			add_starts(graph, span, row->size_bytes);
+		if (span.end - span.start > block_row_size(row))
+			add_starts(graph, span, block_row_size(row));
 	}
 }
 
@@ -213,8 +208,8 @@ void graph_remove(struct graph *graph, const struct block_row *rows, size_t coun
 {
 	for (const struct block_row *row = rows; row < rows + count; row++) {
 		fetch_ahead(graph, row, rows + count);
-		if (takes(graph, span_of(row)))
-			remove_overlapping(graph, span_of(row));
+		if (takes(graph, block_row_span(row)))
+			remove_overlapping(graph, block_row_span(row));
 	}
 }
 

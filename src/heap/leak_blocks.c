@@ -4,7 +4,7 @@
 
 /** A site's path leads to the nearest of so many of its blocks. */
 enum { EXAMPLES_OF_SITE = 4096 };
-enum { SPARE_PARCELS = 16, ENTRIES_IN_SLICE = 256, PILES = 64, PILE_ADDRESS_BITS = 25 };
+enum { SPARE_PARCELS = 16, PREFETCHED_BYTES = 128, PILES = 64, PILE_ADDRESS_BITS = 25 };
 
 struct parcel {
 	graph_change *change;
@@ -61,7 +61,9 @@ static inline void pile_up(struct piles *piles, struct remote_range block)
 	size_t pile = (block.start >> PILE_ADDRESS_BITS) % PILES;
 	if (G_UNLIKELY(!piles->parcels[pile]))
 		piles->parcels[pile] = g_new(struct parcel, 1);
-	piles->parcels[pile]->rows[piles->counts[pile]++] = block_row_of(block);
+	struct block_row *row = &piles->parcels[pile]->rows[piles->counts[pile]++];
+	arch_prefetch_for_write((const char *)row + PREFETCHED_BYTES);
+	*row = block_row_of(block, 1);
 	if (piles->counts[pile] < BLOCK_LIST_ROWS)
 		return;
 	piles->parcels[pile] =
@@ -85,23 +87,15 @@ static void pile_up_tracked(struct piles *piles, const struct heap *heap, struct
 	for (guint i = 0; scan && i < scan->top_sites->len; i++)
 		ranks[g_array_index(scan->top_sites, uint32_t, i)] = (uint8_t)(i + 1);
 	unsigned example_counts[MAX_PATHS] = {};
-	struct live_cursor cursor = {};
-	size_t count = 0;
-	for (const struct live_entry *entries;
-	     (entries = live_table_slice(&heap->live, &cursor, ENTRIES_IN_SLICE, &count));) {
-		// Whether an entry is full cannot be predicted, so that takes no branch.
-		const struct live_entry *full[ENTRIES_IN_SLICE];
-		size_t found = 0;
-		for (const struct live_entry *entry = entries; entry < entries + count; entry++) {
-			full[found] = entry;
-			found += entry->cohort != 0;
-		}
-		for (size_t i = 0; i < found; i++) {
-			remote_addr start = full[i]->address;
-			struct remote_range block = { start,
-						      start + MAX(live_entry_block(full[i]).size_bytes, 1) };
+	struct live_gathering full;
+	for (struct live_cursor cursor = {}; live_table_gather(&heap->live, &cursor, &full);) {
+		for (size_t i = 0; i < full.count; i++) {
+			remote_addr start = full.entries[i]->address;
+			struct remote_range block = {
+				start, start + MAX(live_entry_block(full.entries[i]).size_bytes, 1)
+			};
 			pile_up(piles, block);
-			uint8_t *rank = &ranks[cohort_at(heap, full[i]->cohort)->site];
+			uint8_t *rank = &ranks[cohort_at(heap, full.entries[i]->cohort)->site];
 			if (!scan || !*rank || !graph_can_hold(block))
 				continue;
 			g_array_append_vals(scan->examples, &(struct example){ start, *rank - 1U }, 1);

@@ -92,3 +92,18 @@ const struct live_entry *live_table_slice(const struct live_table *table, struct
 	cursor->entry += *count;
 	return (const struct live_entry *)shard->entries.base + cursor->entry - *count;
 }
+
+bool live_table_gather(const struct live_table *table, struct live_cursor *cursor, struct live_gathering *full)
+{
+	size_t count = 0, found = 0;
+	const struct live_entry *entries = live_table_slice(table, cursor, LIVE_GATHERED_ENTRIES, &count);
+	// Whether an entry is full cannot be predicted, so that takes no branch.
+	for (size_t i = 0; i < count; i++) {
+		__builtin_prefetch((const char *)&entries[i] +
+				   sizeof(struct live_entry[LIVE_GATHERED_ENTRIES]));
+		full->entries[found] = &entries[i];
+		found += entries[i].cohort != 0;
+	}
+	full->count = found;
+	return entries;
+}

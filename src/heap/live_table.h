@@ -55,6 +55,16 @@ struct live_cursor {
 const struct live_entry *live_table_slice(const struct live_table *table, struct live_cursor *cursor,
 					  size_t limit, size_t *count);
 
+enum { LIVE_GATHERED_ENTRIES = 256 };
+
+struct live_gathering {
+	size_t count;
+	const struct live_entry *entries[LIVE_GATHERED_ENTRIES];
+};
+
+/** The same, but it lists only the full ones, which may be none. False at the end. */
+bool live_table_gather(const struct live_table *table, struct live_cursor *cursor, struct live_gathering *full);
+
 static inline uint64_t live_hash(remote_addr address)
 {
 	// One multiplication leaves the middle bits in step for addresses that are a fixed stride apart.

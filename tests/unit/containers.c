@@ -142,7 +142,7 @@ TEST(a_range_set_is_an_array_of_owners)
 
 enum { GRAPH_BLOCKS = 3000 };
 
-#define ROW_OF(start, end) ((struct block_row[]){ block_row_of((struct remote_range){ start, end }) })
+#define ROW_OF(start, end) ((struct block_row[]){ block_row_of((struct remote_range){ start, end }, 1) })
 
 struct test_block {
 	remote_addr start;
@@ -255,7 +255,9 @@ TEST(older_blocks_side_by_side_are_a_node_each)
 		struct graph graph;
 		memory_room room = INT64_MAX;
 		graph_init(&graph, &room);
-		graph_add_older(&graph, &(struct block_row){ START, (uint32_t)size_bytes, COUNT - 1 }, 1);
+		const struct block_row row =
+			block_row_of((struct remote_range){ START, START + size_bytes }, COUNT);
+		graph_add_older(&graph, &row, 1);
 		assert_true(graph_number(&graph));
 		for (uint32_t i = 0; i <= COUNT; i++)
 			assert_int_equal(scanner_find(&(struct scanner){ .graph = &graph },
