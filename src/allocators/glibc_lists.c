@@ -113,7 +113,9 @@ static void read_share(void *work, struct work_share share)
 static void read_group(struct glibc_links *links, uint64_t number)
 {
 	struct group group = { .links = links };
-	uint64_t size = CLAMP(links->read_count / 2, 1, MOST_IN_GROUP), first = number - number % size;
+	uint64_t affordable = (uint64_t)MAX(*links->room, 0) / sizeof(struct link[STRETCH_PLACES]);
+	uint64_t size = CLAMP(MIN(links->read_count / 2, affordable), 1, MOST_IN_GROUP),
+		 first = number - number % size;
 	for (uint64_t next = first; next < first + size; next++)
 		if (!g_hash_table_lookup(links->stretches, GSIZE_TO_POINTER(next)))
 			group.numbers[group.count++] = next;

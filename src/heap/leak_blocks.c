@@ -21,6 +21,12 @@ struct courier {
 	GAsyncQueue *spares;
 };
 
+static struct parcel *parcel_new(const struct graph *graph)
+{
+	room_take(graph->room, sizeof(struct parcel));
+	return g_new(struct parcel, 1);
+}
+
 static void unpack(void *job, void *data)
 {
 	const struct courier *courier = data;
@@ -60,7 +66,7 @@ static inline void pile_up(struct piles *piles, struct remote_range block)
 {
 	size_t pile = (block.start >> PILE_ADDRESS_BITS) % PILES;
 	if (G_UNLIKELY(!piles->parcels[pile]))
-		piles->parcels[pile] = g_new(struct parcel, 1);
+		piles->parcels[pile] = parcel_new(piles->courier->graph);
 	struct block_row *row = &piles->parcels[pile]->rows[piles->counts[pile]++];
 	arch_prefetch_for_write((const char *)row + PREFETCHED_BYTES);
 	*row = block_row_of(block, 1);
@@ -107,7 +113,7 @@ static void pile_up_tracked(struct piles *piles, const struct heap *heap, struct
 static void find_older_blocks(struct courier *courier, struct census *census, const struct heap *heap)
 {
 	g_autoptr(GArray) cached = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
-	courier->listed = g_new(struct parcel, 1);
+	courier->listed = parcel_new(courier->graph);
 	courier->list = (struct block_list){ courier->listed->rows, 0, send_older, cached };
 	census->reading.blocks = &courier->list;
 	census_take(census);
@@ -131,7 +137,7 @@ void leak_scan_find_blocks(struct leak_scan *scan, const struct heap *heap)
 {
 	g_autoptr(GAsyncQueue) spares = g_async_queue_new_full(g_free);
 	for (int i = 0; i < SPARE_PARCELS; i++)
-		g_async_queue_push(spares, g_new(struct parcel, 1));
+		g_async_queue_push(spares, parcel_new(&scan->graph));
 	struct courier courier = { .graph = &scan->graph, .spares = spares };
 	courier.unpacker = helper_thread_new(unpack, &courier);
 	GThreadPool *taker = NULL;

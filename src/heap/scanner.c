@@ -205,7 +205,7 @@ struct linker {
 	uint32_t waiting_tiles; /* see can_wait() */
 	struct edge_share share;
 	struct segment edges;
-	size_t edge_count;
+	size_t edge_count, taken_bytes;
 	/* The pointers that cannot wait for the verdict do wait for their lines to come into the cache. */
 	size_t count;
 	struct candidate {
@@ -269,9 +269,15 @@ static inline void link_line(struct linker *linker, remote_addr start, const uin
 		settle_batch(linker);
 }
 
-static size_t linker_bytes(const struct linker *linker)
+/** Takes the room that one more window may need. */
+static bool make_room(struct linker *linker)
 {
-	return linker->edge_count * sizeof(uint32_t) + linker->share.line_count * sizeof(struct pointer_line);
+	size_t before_bytes = linker->taken_bytes;
+	linker->taken_bytes =
+		segment_footprint((linker->edge_count + WINDOW_BYTES / GRAPH_WORD) * sizeof(uint32_t)) +
+		segment_footprint((linker->share.line_count + WINDOW_BYTES / GRAPH_LINE_BYTES) *
+				  sizeof(struct pointer_line));
+	return room_take(linker->scanner.graph->room, linker->taken_bytes - before_bytes);
 }
 
 static void link_share(void *work, struct work_share share)
@@ -284,12 +290,11 @@ static void link_share(void *work, struct work_share share)
 	for (size_t i = share_edge(share, linking->windows->len, 0);
 	     i < share_edge(share, linking->windows->len, 1); i++) {
 		struct remote_range window = g_array_index(linking->windows, struct remote_range, i);
-		size_t before_bytes = linker_bytes(&linker);
+		if (!make_room(&linker))
+			break;
 		read_window(&linker.scanner, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
-		if (!room_take(linker.scanner.graph->room, linker_bytes(&linker) - before_bytes))
-			break;
 	}
 	settle_batch(&linker);
 	// So that the next share's edges can be moved behind these, some are added that lead nowhere.

@@ -6,15 +6,15 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { FIRST_BYTES = 16 << 10 };
+/** From the second on, small pages cost more to fault in than a huge one would waste. */
+enum { FIRST_BYTES = 16 << 10, LEAST_HUGE_BYTES = HUGE_PAGE_BYTES / 4 };
 
 void segment_grow(struct segment *segment, size_t size_bytes)
 {
 	size_t new_bytes = MAX(segment->size_bytes, FIRST_BYTES);
 	while (new_bytes < size_bytes)
 		new_bytes *= 2;
-	// Small pages cost more to fault in than this would waste.
-	if (new_bytes >= HUGE_PAGE_BYTES / 4)
+	if (new_bytes >= LEAST_HUGE_BYTES)
 		new_bytes = MAX(new_bytes, HUGE_PAGE_BYTES);
 	void *base = segment->base ? mremap(segment->base, segment->size_bytes, new_bytes, MREMAP_MAYMOVE)
 				   : mmap(NULL, new_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
@@ -23,6 +23,11 @@ void segment_grow(struct segment *segment, size_t size_bytes)
 		g_error("out of memory for a table of %zu bytes", new_bytes);
 	prefer_huge_pages(base, new_bytes);
 	*segment = (struct segment){ base, new_bytes };
+}
+
+size_t segment_footprint(size_t used_bytes)
+{
+	return used_bytes > LEAST_HUGE_BYTES / 2 ? align_up(used_bytes, HUGE_PAGE_BYTES) : used_bytes;
 }
 
 struct segment segment_copy(const struct segment *segment, size_t used_bytes)

@@ -13,6 +13,8 @@ struct segment {
 
 /** May move @base. Aborts if there is no memory, as g_malloc() does. */
 void segment_grow(struct segment *segment, size_t size_bytes);
+/** The memory that a segment takes for so much. */
+size_t segment_footprint(size_t used_bytes);
 struct segment segment_copy(const struct segment *segment, size_t used_bytes);
 /** Gives back the pages behind @used_bytes. */
 void segment_shrink(struct segment *segment, size_t used_bytes);

@@ -80,9 +80,9 @@ static void assert_scan_is_too_large(const char *count, const char *size, const 
 	struct process *crowder =
 		puppet_ready(START(build("fixtures/crowder.c", PUPPET_BUILD), count, size, ending));
 	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, "--duration=10ms", "--max-leak=1G",
-				     "--memory-limit=48M", text_of("%d", crowder->pid));
+				     "--memory-limit=64M", text_of("%d", crowder->pid));
 	assert_contains(FINISH(spy, 125)->err->str, "--memory-limit allows more");
-	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 52 << 20);
+	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 66 << 20);
 	FINISH(crowder, 0);
 }
 
