@@ -21,6 +21,8 @@ bool glibc_read(struct remote_range data, struct reading *reading);
 /** The arena of the thread heap at @heap, counting in the order of creation; or ARENA_UNKNOWN. */
 int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range data, remote_addr heap);
 
+/** Whether a thread's function has returned, or has called pthread_exit(). False under another libc. */
+bool glibc_thread_has_finished(const struct peeker *peeker, remote_addr control_block);
 /** Where an ended thread's control block has its result and argument, if it was joined or detached; else empty.
  */
 struct remote_range glibc_reaped_result(const struct peeker *peeker, remote_addr control_block);

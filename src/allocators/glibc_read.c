@@ -77,13 +77,26 @@ int32_t glibc_arena_of_heap(const struct peeker *peeker, struct remote_range dat
 	return last_bin && follow_ring(peeker, data, last_bin, older) ? (int32_t)older->len : ARENA_UNKNOWN;
 }
 
+enum { THREAD_FINISHED = 0x10, THREAD_REAPED = 0x20 };
+
+/** Its cancellation state. Only glibc's control block has its own address in its third word. */
+static uint64_t thread_state(const struct peeker *peeker, remote_addr control_block)
+{
+	enum { SELF_AT = 2 * WORD, STATE_AT = 0x308 };
+	return peek_word(peeker, control_block + SELF_AT) == control_block
+		       ? peek_word(peeker, control_block + STATE_AT)
+		       : 0;
+}
+
+bool glibc_thread_has_finished(const struct peeker *peeker, remote_addr control_block)
+{
+	return thread_state(peeker, control_block) & THREAD_FINISHED;
+}
+
 struct remote_range glibc_reaped_result(const struct peeker *peeker, remote_addr control_block)
 {
-	// Only glibc's block has its own address in its third word. A bit of its cancellation state is set when
-	// it is freed.
-	enum { SELF_AT = 2 * WORD, STATE_AT = 0x308, TERMINATED = 0x20, RESULT_AT = 0x620, RESULT_END = 0x660 };
-	bool is_reaped = peek_word(peeker, control_block + SELF_AT) == control_block &&
-			 peek_word(peeker, control_block + STATE_AT) & TERMINATED;
+	enum { RESULT_AT = 0x620, RESULT_END = 0x660 };
+	bool is_reaped = thread_state(peeker, control_block) & THREAD_REAPED;
 	return (struct remote_range){ control_block + RESULT_AT,
 				      control_block + (is_reaped ? RESULT_END : RESULT_AT) };
 }

@@ -52,8 +52,16 @@ static void add_thread(const struct session *session, GArray *threads, pid_t tid
 
 void scan_note_ending(struct session *session, pid_t tid, const struct arch_regs *regs)
 {
-	if (session->workshop->options->leaks)
+	if (!session->workshop->options->leaks)
+		return;
+	if (regs)
 		add_thread(session, session->ended_threads, tid, regs, NULL);
+	else
+		g_array_append_vals(
+			session->ended_threads,
+			&(struct thread_roots){ .tid = (uint32_t)tid,
+						.words = g_array_new(FALSE, FALSE, sizeof(uint64_t)) },
+			1);
 }
 
 static bool check_no_exec(const GArray *places, GError **error)

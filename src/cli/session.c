@@ -66,11 +66,13 @@ static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, 
 	struct session *session = data;
 	if (!session->probes)
 		return;
-	probes_thread_ends(session->probes, tid, arch_thread_pointer_of(regs));
-	if (arch_syscall_of(regs).number != SYS_exit) {
+	if (regs)
+		probes_thread_ends(session->probes, tid, arch_thread_pointer_of(regs));
+	bool is_killed = regs && arch_syscall_of(regs).number != SYS_exit;
+	if (is_killed)
 		lookout_thread_is_killed(session->lookout, tid);
+	if (is_killed || !regs || process_ends)
 		scan_note_ending(session, tid, regs);
-	}
 	if (!process_ends)
 		return;
 	// The last chance to see its memory.

@@ -94,8 +94,10 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 		struct owned_range used = {
 			{ 0, stack->control_block ? stack->control_block : stack->range.end }, NULL, 0
 		};
+		bool has_unseen = false;
 		for (guint j = 0; j < threads->len; j++) {
 			struct thread_roots *thread = &g_array_index(threads, struct thread_roots, j);
+			has_unseen |= !thread->sp;
 			if (range_contains(stack->range, thread->sp) &&
 			    (!used.owner || thread->sp < used.range.start)) {
 				used.range.start = thread->sp;
@@ -103,14 +105,16 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 			}
 			// A thread that is in a signal handler or a coroutine has left its own stack at some
 			// unknown depth.
-			if (!used.owner && stack->control_block == thread->thread_pointer)
+			if (!used.owner && thread->sp && stack->control_block == thread->thread_pointer)
 				used = (struct owned_range){ { stack->range.start, used.range.end },
 							     thread,
 							     0 };
 		}
 		if (!used.owner && range_contains(stack->range, dead_end))
 			range_set_remove(roots, (struct remote_range){ stack->range.start, dead_end });
-		if (!used.owner && !stack->control_block)
+		// Of two threads that call exit() at once, one may go unseen, at an unknown depth.
+		if (!used.owner && (!stack->control_block ||
+				    (has_unseen && !glibc_thread_has_finished(&peeker, stack->control_block))))
 			continue;
 		range_set_remove(roots, (struct remote_range){ stack->range.start, used.range.end });
 		if (used.owner)

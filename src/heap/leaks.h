@@ -9,7 +9,7 @@ enum { MAX_PATH_STEPS = 4, MAX_PATHS = 200 };
 /** What a thread holds outside memory. */
 struct thread_roots {
 	uint32_t tid;
-	remote_addr sp; /* nothing below this on its stack is in use */
+	remote_addr sp; /* nothing below this on its stack is in use; 0 if the thread has gone unseen */
 	remote_addr thread_pointer;
 	GArray *words; /* its registers */
 };

@@ -8,7 +8,12 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-enum { BIRTH_LIMIT_US = 5 * G_USEC_PER_SEC, POLL_LIMIT = 256 };
+enum {
+	BIRTH_LIMIT_US = 5 * G_USEC_PER_SEC,
+	POLL_LIMIT = 256,
+	ENDING_LIMIT_US = G_USEC_PER_SEC,
+	ENDING_SLICE_US = 1000
+};
 
 /** The first stops of children that came before their parents' reports, by tid. */
 static GHashTable *strays;
@@ -328,28 +333,78 @@ static void adopt_unreported_child(struct thread *thread, const struct arch_regs
 		adopt_process(thread, pid);
 }
 
-static void on_ending(struct thread *thread)
+/** @regs is NULL if it has made no last stop, or has been killed out of it. */
+static void note_ending(struct thread *thread, const struct arch_regs *regs)
 {
 	struct target *target = thread->target;
-	struct arch_regs regs;
-	bool has_regs = thread_get_regs(thread->tid, &regs, NULL);
-	if (has_regs)
-		adopt_unreported_child(thread, &regs);
 	thread->state = THREAD_ENDING;
 	if (thread->tid == target->living_tid)
 		target_choose_living_thread(target);
 	// Only if no other thread is left does this one still stand for the process.
-	bool last = thread->tid == target->living_tid;
+	bool last = regs && thread->tid == target->living_tid;
 	// A vfork child's thread pointer is its parent's.
-	if (target->hooks.thread_ends && !thread->guest && has_regs)
-		target->hooks.thread_ends(target->hooks.data, thread->tid, &regs, last);
-	ptrace(PTRACE_CONT, thread->tid, 0, 0);
+	if (target->hooks.thread_ends && !thread->guest)
+		target->hooks.thread_ends(target->hooks.data, thread->tid, regs, last);
+}
+
+/** The threads that an exec kills have neither called exit_group() nor got a signal's status. */
+static bool ends_process(const struct thread *thread, const struct arch_regs *regs)
+{
+	unsigned long status = 0;
+	return !thread->guest &&
+	       (arch_syscall_of(regs).number == SYS_exit_group ||
+		(ptrace(PTRACE_GETEVENTMSG, thread->tid, 0, &status) == 0 && WIFSIGNALED((int)status)));
+}
+
+/**
+ * A thread that is on its way out when the process ends makes no last stop. So the first one that does is kept
+ * in it, and with it the memory, until the others have gone.
+ */
+static void await_other_endings(struct target *target, pid_t kept)
+{
+	BLOCK_CHILD_SIGNAL();
+	g_autoptr(GArray) others = g_array_new(FALSE, FALSE, sizeof(pid_t));
+	for_each_thread (thread, target)
+		if (thread->tid != kept && !thread->guest)
+			g_array_append_val(others, thread->tid);
+	target->awaits_endings = true;
+	int64_t deadline_us = g_get_monotonic_time() + ENDING_LIMIT_US;
+	for (guint i = 0; i < others->len && g_get_monotonic_time() < deadline_us;) {
+		struct thread *thread = thread_find(g_array_index(others, pid_t, i));
+		struct report report;
+		if (!thread || thread->state == THREAD_ENDING) {
+			deadline_us = g_get_monotonic_time() + ENDING_LIMIT_US;
+			i++;
+		} else if (report_peek(thread->tid, g_get_monotonic_time() + ENDING_SLICE_US, &report)) {
+			report_answer(&report);
+		} else if (proc_has_ended(thread->tid)) {
+			// The first thread's end is not reported before that of all others.
+			note_ending(thread, NULL);
+		}
+	}
+	target->awaits_endings = false;
+}
+
+static void on_ending(struct thread *thread)
+{
+	pid_t tid = thread->tid;
+	struct arch_regs regs;
+	bool has_regs = thread_get_regs(tid, &regs, NULL);
+	if (has_regs)
+		adopt_unreported_child(thread, &regs);
+	if (has_regs && !thread->target->awaits_endings && ends_process(thread, &regs))
+		await_other_endings(thread->target, tid);
+	if ((thread = thread_find(tid)))
+		note_ending(thread, has_regs ? &regs : NULL);
+	ptrace(PTRACE_CONT, tid, 0, 0);
 }
 
 static void on_end(struct thread *thread, const struct report *report)
 {
 	struct target *target = thread->target;
 	bool guest = thread->guest;
+	if (thread->state != THREAD_ENDING)
+		note_ending(thread, NULL);
 	thread_remove(thread);
 	if (report->tid == target->living_tid)
 		target_choose_living_thread(target);

@@ -30,7 +30,7 @@ struct target_hooks {
 	/** A new thread has the thread pointer of the one that made it. Neither has run since. */
 	void (*thread_pointer_shared)(void *data);
 	/** The thread has run its last instruction. @last is set once for the process, while it still has its
-	 * memory. */
+	 * memory. @regs is NULL for a thread that has gone without a stop. */
 	void (*thread_ends)(void *data, pid_t tid, const struct arch_regs *regs, bool last);
 	/**
 	 * Takes @child, which is stopped. It is a copy of the target, made by the thread @parent, or else a

@@ -52,6 +52,7 @@ struct target {
 	bool other_pid_namespace;
 	bool shares_thread_pointers;
 	bool all_threads_found;
+	bool awaits_endings; /* see await_other_endings() */
 	bool stopping;
 	bool stops_guests; /* too, now that all other threads stand still */
 	pid_t to_be_stopped;
