@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { WINDOW_BYTES = 256 << 10, FREE_HEADER_BYTES = 48, CHAIN_FOR_TRUST = 6 };
+enum { WINDOW_BYTES = 256 << 10, FREE_HEADER_BYTES = 48, CHAIN_FOR_TRUST = 6, CHAIN_AFTER_GAP = 4096 };
 /** A thread's cache has 64 or, from 2.42, 76 counts and lists. */
 enum { SMALL_CACHE_BYTES = 0x290, LARGE_CACHE_BYTES = 0x300 };
 
@@ -143,27 +143,50 @@ static remote_addr add_chunk(struct walk *walk, struct remote_range chunk, bool 
 	return walk->run.end = is_free ? chunk.end : pass_used_chunks(walk, chunk.end, caches);
 }
 
-static bool starts_a_chain(struct walk *walk, remote_addr chunk)
+/** Two headers with no chunks fence off the end of a heap, and what the program has taken by sbrk(). */
+static bool is_fence(uint64_t field)
 {
-	struct peeker peeker = peeker_of_residency(walk->reading->tally.residency);
-	for (int count = 0; count < CHAIN_FOR_TRUST && chunk != row_end(walk->row); count++) {
-		uint64_t field = count ? peek_word(&peeker, chunk + sizeof field) : size_field(walk, chunk);
-		if (!is_plausible(walk->row, chunk, field))
+	return (field & ~(uint64_t)CHUNK_FOLLOWS_USED) == CHUNK_HEADER_BYTES;
+}
+
+/** Whether @wanted chunks follow from @chunk, or fewer up to a fence or the end. If many do but not enough,
+ * @resume_at becomes the last. */
+static bool starts_a_chain(struct walk *walk, remote_addr chunk, int wanted, remote_addr *resume_at)
+{
+	struct residency *residency = walk->reading->tally.residency;
+	uint64_t size_bytes = 0;
+	for (int count = 0; count < wanted && chunk != row_end(walk->row); count++, chunk += size_bytes) {
+		uint64_t words[4] = {};
+		residency_read_cached(residency, chunk, words, sizeof words);
+		// A chunk that follows a free one has that one's size before its own.
+		if (count && !(words[1] & CHUNK_FOLLOWS_USED) && words[0] != size_bytes)
 			return false;
-		chunk += field & ~(uint64_t)CHUNK_FLAGS;
+		if (!is_plausible(walk->row, chunk, words[1]))
+			return count && is_fence(words[1]) && is_fence(words[3]);
+		size_bytes = words[1] & ~(uint64_t)CHUNK_FLAGS;
+		*resume_at = count >= CHAIN_FOR_TRUST ? chunk : *resume_at;
 	}
 	return true;
 }
 
-/** The next place after @chunk from which sizes lead on, or the end. */
-static remote_addr find_the_thread_again(struct walk *walk, remote_addr chunk)
+/** The next place after @chunk from which sizes lead on, or the end. Behind a fence, the program's own data may
+ * look like chunks. */
+static remote_addr find_the_thread_again(struct walk *walk, remote_addr chunk, bool at_fence)
 {
 	struct remote_range rest = { chunk + CHUNK_HEADER_BYTES, row_end(walk->row) };
-	for_each_page (step, &walk->reading->tally, rest)
+	struct peeker peeker = peeker_of_residency(walk->reading->tally.residency);
+	remote_addr resume_at = 0;
+	for_each_page (step, &walk->reading->tally, rest) {
 		for (remote_addr at = step.start;
-		     at < step.end && !walk->reading->tally.residency->is_abandoned; at += CHUNK_HEADER_BYTES)
-			if (starts_a_chain(walk, at))
+		     at < step.end && !walk->reading->tally.residency->is_abandoned; at += CHUNK_HEADER_BYTES) {
+			uint64_t field = at < resume_at ? 0 : size_field(walk, at);
+			// glibc goes on in fresh memory, with a chunk that has none before it.
+			if (is_plausible(walk->row, at, field) &&
+			    (!at_fence || ((field & CHUNK_FOLLOWS_USED) && !peek_word(&peeker, at))) &&
+			    starts_a_chain(walk, at, at_fence ? CHAIN_AFTER_GAP : CHAIN_FOR_TRUST, &resume_at))
 				return at;
+		}
+	}
 	return rest.end;
 }
 
@@ -187,11 +210,8 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 			chunk = add_chunk(&walk, (struct remote_range){ chunk, next }, is_free, caches);
 			continue;
 		}
-		// Two headers with no chunks fence off the end of a heap, and what the program has taken by
-		// sbrk().
-		bool at_fence = (field & ~(uint64_t)CHUNK_FLAGS) == CHUNK_HEADER_BYTES ||
-				end - chunk <= CHUNK_MIN_BYTES;
-		struct remote_range skipped = { chunk, find_the_thread_again(&walk, chunk) };
+		bool at_fence = is_fence(field) || end - chunk <= CHUNK_MIN_BYTES;
+		struct remote_range skipped = { chunk, find_the_thread_again(&walk, chunk, at_fence) };
 		if (!at_fence) {
 			reading_fall_short(
 				reading,

@@ -227,6 +227,27 @@ TEST(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is)
 	assert_int_equal(number_at(report, "totals.lost_bytes"), 1000);
 }
 
+TEST(a_programs_own_part_of_the_break_is_told_from_chunks)
+{
+	static const char *const lengths[] = { "24", "32", "33" };
+	for (size_t i = 0; i < G_N_ELEMENTS(lengths); i++) {
+		FINISH(MEMSPY_RUN("--leaks", build("fixtures/sharer.c", PUPPET_BUILD), lengths[i]), 0);
+		json_t *report = REPORT(RECORDING);
+		assert_int_equal(total_in(report, "lose_behind_free", "lost_bytes"), 1000);
+		assert_int_equal(number_at(report, "totals.lost_bytes"), 1000);
+	}
+}
+
+TEST(threads_that_end_with_the_process_get_a_true_verdict)
+{
+	const char *leaver = build("fixtures/leaver.c", PUPPET_BUILD);
+	FINISH(MEMSPY_RUN("--max-leak=0", leaver, "raw"), 0);
+	for (int round = 0; round < 25; round++) {
+		FINISH(MEMSPY_RUN("--max-leak=0", leaver, "return"), 0);
+		FINISH(MEMSPY_RUN("--max-leak=0", leaver, "exit"), 0);
+	}
+}
+
 TEST(a_question_mark_in_a_suppression_is_no_wildcard)
 {
 	file_write("known", "leak:lose_????\nleak:lose_behind_free?\n");
@@ -325,6 +346,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
 		CASES_FOR_BOTH_PROBES(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root),
 		CASES_FOR_BOTH_PROBES(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is),
+		CASE(a_programs_own_part_of_the_break_is_told_from_chunks),
+		CASES_FOR_BOTH_PROBES(threads_that_end_with_the_process_get_a_true_verdict),
 		CASE(a_question_mark_in_a_suppression_is_no_wildcard),
 		CASES_FOR_BOTH_PROBES(what_is_lost_before_an_exec_stays_lost),
 		CASES_FOR_BOTH_PROBES(an_exec_that_fails_counts_nothing_twice),
