@@ -6,20 +6,17 @@ static GArray *list_blocks(const struct heap *heap, int32_t arena)
 {
 	GArray *blocks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	g_autoptr(GTree) known = range_set_new();
-	size_t count = 0;
-	struct live_cursor cursor = {};
-	for (const struct live_entry *entries;
-	     (entries = live_table_slice(&heap->live, &cursor, SIZE_MAX, &count));) {
-		for (const struct live_entry *entry = entries; entry < entries + count; entry++) {
-			remote_addr address = entry->address;
+	struct live_gathering full;
+	for (struct live_cursor cursor = {}; live_table_gather(&heap->live, &cursor, &full);) {
+		for (size_t i = 0; i < full.count; i++) {
+			remote_addr address = full.entries[i]->address;
 			struct jemalloc_extent extent;
-			if (entry->cohort && !range_set_find(known, address) &&
+			if (!range_set_find(known, address) &&
 			    lookout_active_extent(heap->lookout, address, &extent))
 				range_set_put(known,
 					      (struct owned_range){ extent.range,
 								    extent.arena == arena ? blocks : NULL, 0 });
-			const struct owned_range *holder =
-				entry->cohort ? range_set_find(known, address) : NULL;
+			const struct owned_range *holder = range_set_find(known, address);
 			if (holder && holder->owner)
 				g_array_append_val(blocks, address);
 		}

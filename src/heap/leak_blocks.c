@@ -101,8 +101,10 @@ static void pile_up_tracked(struct piles *piles, const struct heap *heap, struct
 				start, start + MAX(live_entry_block(full.entries[i]).size_bytes, 1)
 			};
 			pile_up(piles, block);
+			if (!scan)
+				continue;
 			uint8_t *rank = &ranks[cohort_at(heap, full.entries[i]->cohort)->site];
-			if (!scan || !*rank || !graph_can_hold(block))
+			if (!*rank || !graph_can_hold(block))
 				continue;
 			g_array_append_vals(scan->examples, &(struct example){ start, *rank - 1U }, 1);
 			*rank = ++example_counts[*rank - 1] < EXAMPLES_OF_SITE ? *rank : 0;

@@ -89,15 +89,16 @@ static void mark_stacks(const struct census *taken, const GArray *threads, GTree
 {
 	const struct peeker peeker = peeker_of_residency(taken->residency);
 	const remote_addr dead_end = end_of_dead_frames(taken->residency, threads);
+	bool has_unseen = false;
+	for (guint i = 0; i < threads->len; i++)
+		has_unseen |= !g_array_index(threads, struct thread_roots, i).sp;
 	for (guint i = 0; i < taken->stacks->len; i++) {
 		const struct thread_stack *stack = &g_array_index(taken->stacks, struct thread_stack, i);
 		struct owned_range used = {
 			{ 0, stack->control_block ? stack->control_block : stack->range.end }, NULL, 0
 		};
-		bool has_unseen = false;
 		for (guint j = 0; j < threads->len; j++) {
 			struct thread_roots *thread = &g_array_index(threads, struct thread_roots, j);
-			has_unseen |= !thread->sp;
 			if (range_contains(stack->range, thread->sp) &&
 			    (!used.owner || thread->sp < used.range.start)) {
 				used.range.start = thread->sp;
