@@ -39,10 +39,9 @@ static bool parse_parameters(const char *list, const struct role *role, uint8_t 
 			     GError **error)
 {
 	g_auto(GStrv) names = g_strsplit(list[strspn(list, BLANKS)] ? list : "", ",", -1);
-	if (g_strv_length(names) > ARCH_REGISTER_ARGS)
-		return fail(error, ERROR_USAGE, "it has more than %d arguments", ARCH_REGISTER_ARGS);
-	for (*count = 0; names[*count]; ++*count) {
-		const char *name = g_strstrip(names[*count]);
+	*count = (uint8_t)MIN(g_strv_length(names), ARCH_REGISTER_ARGS);
+	for (size_t place = 0; names[place]; place++) {
+		const char *name = g_strstrip(names[place]);
 		size_t i = 0;
 		while (i < PARAMS && g_ascii_strcasecmp(name, parameter_names[i]) != 0)
 			i++;
@@ -51,8 +50,11 @@ static bool parse_parameters(const char *list, const struct role *role, uint8_t 
 		if (i < PARAMS && (at[i] || !((role->needed | role->allowed | 1 << PARAM_POOL) >> i & 1)))
 			return fail(error, ERROR_USAGE, at[i] ? "it has %s twice" : "it cannot have %s",
 				    parameter_names[i]);
+		if (i < PARAMS && place >= ARCH_REGISTER_ARGS)
+			return fail(error, ERROR_USAGE, "%s must be among its first %d arguments",
+				    parameter_names[i], ARCH_REGISTER_ARGS);
 		if (i < PARAMS)
-			at[i] = ARG0 + *count;
+			at[i] = (uint8_t)(ARG0 + place);
 	}
 	for (size_t i = 0; i < PARAMS; i++)
 		if (role->needed >> i & 1 && !at[i])

@@ -191,6 +191,7 @@ enum arch_wrapping {
 	ARCH_WRAP_NONE,
 	ARCH_WRAP_PLAIN,      /* calls the function and reports its return */
 	ARCH_WRAP_UNWINDABLE, /* the same, and an exception can pass through it */
+	ARCH_WRAP_PASSING,    /* that, with a copy of the stack arguments; it needs a frame pointer */
 };
 
 /** The frame of an existing function, which an unwindable stub imitates so that its CFI describes it. */
@@ -200,6 +201,9 @@ struct arch_borrowed_frame {
 	int32_t saved_at[ARCH_KEPT_REGS]; /* from the CFA, in the order of arch_kept_regs; 0 if not saved */
 	bool has_fp;
 };
+
+/** For a passing stub that has no frame to borrow. */
+extern const struct arch_borrowed_frame arch_own_fp_frame;
 
 /** Arguments count from 1 here; 0 is none. A sampled function has none on the stack, and four at most are
  * reported. */
@@ -214,9 +218,10 @@ struct arch_stub {
 	enum arch_entry_report report;
 	enum arch_wrapping wrapping;
 	bool has_stack_arg;
-	uint64_t tag;              /* handed to the two functions below */
+	uint64_t tag;              /* handed to the three functions below */
 	remote_addr enter;         /* void (tag, the args of a struct arch_entry_state) */
 	remote_addr leave;         /* void (tag, struct arch_return_state *, remote_addr caller_sp) */
+	remote_addr measure;       /* the same, before a passing stub calls; see arch_pass_bytes() */
 	struct remote_range stubs; /* a call that returns into here is a tail call of a probed function */
 	struct arch_borrowed_frame borrowed;
 	struct arch_sampling sampling;
@@ -231,6 +236,7 @@ struct arch_stub_layout {
 /** Whether a stub fits in @frame. If that has a frame pointer, its CFA offset comes in and a size for it goes
  * out. */
 bool arch_frame_borrow(struct arch_borrowed_frame *frame);
+/** @out has what is to lie at the start of `stub->stubs`. */
 struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray *out);
 
 /** How a plain stub leaves its frame. */
@@ -252,16 +258,18 @@ remote_addr arch_next_return_address(const struct arch_code *code);
 int arch_called_offset(const struct arch_code *code, remote_addr return_address);
 /** Whether the code at @return_address tests the result, and in one case fills a range with zeros. */
 bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return_address);
-/** Calls @visit, until it is false, for each operand of @code that is at @offset from the DWARF register @base.
- */
+/** An operand at @offset from the DWARF register @base. */
+struct arch_frame_operand {
+	remote_addr pc;
+	int base;
+	int64_t offset;
+	uint32_t size_bytes; /* 0 if it is indexed, or its address is taken */
+};
 void arch_visit_frame_operands(const struct arch_code *code,
-			       bool (*visit)(void *data, remote_addr pc, int base, int64_t offset), void *data);
+			       void (*visit)(void *data, struct arch_frame_operand operand), void *data);
 /** Calls @visit, until it is false, for each jump that may leave @code. @target is 0 for an indirect one. */
 void arch_visit_exits(const struct arch_code *code,
 		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data);
-/** Calls @visit, until it is false, for the direct calls in @code that plainly pass nothing on the stack. */
-void arch_visit_bare_calls(const struct arch_code *code, bool (*visit)(void *data, remote_addr target),
-			   void *data);
 /** If @code only jumps through a pointer at a fixed address, as a PLT entry does, that address; else 0. */
 remote_addr arch_slot_jumped_through(const struct arch_code *code);
 /** Whether an ELF relocation of this type fills a slot of the GOT with a symbol's address. */

@@ -12,13 +12,12 @@ struct import {
 	remote_addr function; /* if the module itself defines it; else 0 */
 };
 
-enum evidence { EVIDENCE_NONE, EVIDENCE_READ, EVIDENCE_UNKNOWN_JUMP };
-
 struct search {
 	struct image *image;
 	GArray *imports;
 	GArray *functions; /* struct remote_range: the first, and those that jumps lead to */
-	enum evidence evidence;
+	struct stack_args found;
+	bool has_unknown_jump;
 };
 
 /** What allocators commonly end in, and whose code is in another module or is chosen at run time. */
@@ -104,71 +103,43 @@ static bool look_at_jump(void *data, remote_addr pc, remote_addr target)
 	bool known = slot     ? follow_slot(search, slot)
 		     : target ? follow(search, target)
 			      : has_frame(search->image, pc);
-	if (!known)
-		search->evidence = EVIDENCE_UNKNOWN_JUMP;
-	return known;
+	search->has_unknown_jump |= !known;
+	return search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
 }
 
-static bool look_at_operand(void *data, remote_addr pc, int base, int64_t offset)
+static void look_at_operand(void *data, struct arch_frame_operand operand)
 {
 	struct search *search = data;
-	struct frame_rule rule = cfi_rule(search->image, pc);
-	bool is_argument = rule.shape == FRAME_PLAIN ? rule.cfa_register == base && offset >= rule.cfa_offset
-						     : rule.shape == FRAME_UNKNOWN && offset > 0;
-	if (is_argument)
-		search->evidence = EVIDENCE_READ;
-	return !is_argument;
+	struct frame_rule rule = cfi_rule(search->image, operand.pc);
+	bool is_plain = rule.shape == FRAME_PLAIN;
+	if (is_plain ? rule.cfa_register != operand.base || operand.offset < rule.cfa_offset
+		     : rule.shape != FRAME_UNKNOWN || operand.offset <= 0)
+		return;
+	int64_t reach_bytes = is_plain && operand.size_bytes
+				      ? operand.offset - rule.cfa_offset + operand.size_bytes
+				      : STACK_ARGS_UNBOUNDED;
+	search->found = (struct stack_args){
+		(uint32_t)CLAMP(reach_bytes, search->found.reach_bytes, STACK_ARGS_UNBOUNDED), true
+	};
 }
 
-struct caller_search {
-	struct image *image;
-	remote_addr function, slot;
-	bool found;
-};
-
-static bool look_at_call(void *data, remote_addr target)
-{
-	struct caller_search *search = data;
-	search->found =
-		target == search->function || (search->slot && slot_at(search->image, target) == search->slot);
-	return !search->found;
-}
-
-static bool look_at_caller(void *data, struct remote_range caller)
-{
-	struct caller_search *search = data;
-	struct arch_code code = image_code(search->image, caller);
-	arch_visit_bare_calls(&code, look_at_call, search);
-	return !search->found;
-}
-
-/** A function that does not read its stack arguments is not variadic, so one caller speaks for all. */
-static bool has_bare_caller(const struct search *search, remote_addr function)
-{
-	struct caller_search callers = { .image = search->image, .function = function };
-	for (guint i = 0; i < search->imports->len; i++)
-		if (g_array_index(search->imports, struct import, i).function == function)
-			callers.slot = g_array_index(search->imports, struct import, i).slot;
-	cfi_visit_functions(search->image, false, look_at_caller, &callers);
-	return callers.found;
-}
-
-bool may_take_stack_arguments(struct image *image, struct remote_range function)
+struct stack_args stack_args_of(struct image *image, struct remote_range function)
 {
 	g_autoptr(GArray) imports = read_imports(image);
 	g_autoptr(GArray) functions = g_array_new(FALSE, FALSE, sizeof function);
 	g_array_append_val(functions, function);
-	struct search search = { image, imports, functions, EVIDENCE_NONE };
-	for (guint i = 0; i < functions->len && search.evidence == EVIDENCE_NONE; i++) {
+	struct search search = { .image = image, .imports = imports, .functions = functions };
+	for (guint i = 0; i < MIN(functions->len, MAX_FOLLOWED_FUNCTIONS); i++) {
 		struct arch_code code = image_code(image, g_array_index(functions, struct remote_range, i));
 		arch_visit_frame_operands(&code, look_at_operand, &search);
-		if (search.evidence == EVIDENCE_NONE)
-			arch_visit_exits(&code, look_at_jump, &search);
+		arch_visit_exits(&code, look_at_jump, &search);
 	}
-	if (search.evidence != EVIDENCE_UNKNOWN_JUMP)
-		return search.evidence == EVIDENCE_READ;
+	if (!search.has_unknown_jump)
+		return search.found;
+	if (search.found.is_read)
+		return (struct stack_args){ STACK_ARGS_UNBOUNDED, true };
 	struct debug_info *info = debug_info_new(image);
 	bool fits = debug_info_fits_registers(info, function.start);
 	debug_info_free(info);
-	return !fits && !has_bare_caller(&search, function.start);
+	return (struct stack_args){ fits ? 0 : STACK_ARGS_UNBOUNDED, false };
 }

@@ -3,6 +3,13 @@
 
 #include "modules/image.h"
 
-/** False only if that is ruled out: by its code and all that it jumps to, its debug information, or a caller.
- */
-bool may_take_stack_arguments(struct image *image, struct remote_range function);
+enum { STACK_ARGS_UNBOUNDED = INT32_MAX };
+
+struct stack_args {
+	/* How far above the return address they may reach, by the function's code and all that it jumps to, or
+	 * by its debug information. */
+	uint32_t reach_bytes;
+	bool is_read; /* else the function is not variadic, and one caller speaks for all */
+};
+
+struct stack_args stack_args_of(struct image *image, struct remote_range function);

@@ -36,7 +36,9 @@ static bool search_function(void *data, struct remote_range function)
 			place, (uint32_t)rule.cfa_offset, {}, rule.cfa_register == ARCH_DWARF_FP
 		};
 		memcpy(frame.saved_at, rule.saved_at, sizeof frame.saved_at);
-		if (rule.shape == FRAME_PLAIN && (frame.has_fp || rule.cfa_register == ARCH_DWARF_SP) &&
+		if (rule.shape == FRAME_PLAIN &&
+		    (frame.has_fp ||
+		     (rule.cfa_register == ARCH_DWARF_SP && !search->placement->passes_arguments)) &&
 		    arch_frame_borrow(&frame) && !is_taken(search->taken, place))
 			g_array_append_val(found, frame);
 	}

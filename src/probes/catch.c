@@ -73,7 +73,7 @@ static bool bypass_stub(void *data, remote_addr address, const uint64_t *word, G
 	const struct probes *probes = data;
 	const struct arch_call_frame *frame = (const void *)(word + 1);
 	if (frame->cookie != ARCH_FRAME_COOKIE || !changes_have_code_at(probes->changes, *word) ||
-	    space_module_at(probes->space, *word))
+	    space_module_at(probes->space, *word) || range_contains(channel_code(probes->channel), *word))
 		return true;
 	remote_addr stand_in = find_stand_in(probes);
 	return !stand_in || target_write(probes->target, address, &stand_in, sizeof stand_in, error);

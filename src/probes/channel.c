@@ -304,6 +304,7 @@ void channel_aim_stub(const struct channel *channel, bool sampled, struct arch_s
 	memcpy(&entries, recorder_image, sizeof entries);
 	stub->enter = channel->base + CODE_AT + entries.enter;
 	stub->leave = channel->base + CODE_AT + entries.leave;
+	stub->measure = channel->base + CODE_AT + entries.measure;
 	if (sampled) {
 		stub->sampling.countdowns =
 			channel->base + SHARED_AT + offsetof(struct recorder_shared, sampling.countdowns);

@@ -1,6 +1,7 @@
 /* What the two kinds of probe have in common, for this folder alone. */
 #pragma once
 
+#include "modules/stack_args.h"
 #include "probes/changes.h"
 #include "probes/probes.h"
 #include "probes/unwind.h"
@@ -15,7 +16,8 @@ struct probe {
 
 struct planned_probe {
 	uint16_t id;
-	struct arch_entry_plan plan; /* with the file's addresses */
+	struct arch_entry_plan plan;  /* with the file's addresses */
+	struct stack_args stack_args; /* of an added probe that a jump is to wrap */
 };
 
 /** The probes that the survey of a loaded module asks for, or some that were added to it. */
@@ -30,6 +32,7 @@ struct placement {
 				  */
 	struct arch_borrowed_frame borrowed; /* the one of those that is in use */
 	struct remote_range stubs;
+	bool passes_arguments; /* its stubs do, since one of the functions may have some on the stack */
 	bool placed;
 };
 

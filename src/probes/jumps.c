@@ -26,8 +26,9 @@ static void add_patch(GArray *patches, struct arch_patch patch)
 }
 
 static struct arch_stub describe_stub(const struct probes *probes, const struct placement *placement,
-				      uint16_t id)
+				      const struct planned_probe *planned)
 {
+	const uint16_t id = planned->id;
 	const struct probe_spec *spec = probe_by_id(probes, id)->spec;
 	bool sampled = is_sampled(probes, spec), borrows = spec->may_throw && placement->borrowed.hiding_place;
 	const union recorder_tag tag = {
@@ -44,6 +45,8 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 		.waits_at_return = spec->waits_at_return,
 		.inner = spec->inner,
 		.sampled = sampled,
+		.reach_words = MIN(align_up(planned->stack_args.reach_bytes, 8) / 8, RECORDER_ANY_REACH),
+		.may_be_variadic = planned->stack_args.is_read,
 		// madvise() can make guard pages too.
 		.changes_mappings = spec->changes_mappings || spec->waits == WAIT_IF_WATCHED,
 		.plain = !sampled && !spec->inner && !spec->waits && !spec->waits_at_return &&
@@ -63,6 +66,10 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 		.borrowed.frame_bytes = ARCH_FRAME_BYTES + sizeof(remote_addr),
 		.sampling = { .block_arg = spec->needed_arg, .size_arg = spec->size, .count_arg = spec->count },
 	};
+	if (spec->may_throw && placement->passes_arguments) {
+		stub.wrapping = ARCH_WRAP_PASSING;
+		stub.borrowed = arch_own_fp_frame;
+	}
 	if (borrows)
 		stub.borrowed = placement->borrowed;
 	channel_aim_stub(probes->channel, sampled, &stub);
@@ -118,7 +125,7 @@ static bool build_stub(struct probes *probes, struct injection *injection, struc
 	bool first_thrower = spec->may_throw && !placement->borrowed.hiding_place;
 	if (first_thrower && !borrow_take_frame(probes, placement, probe, error))
 		return false;
-	struct arch_stub stub = describe_stub(probes, placement, planned->id);
+	struct arch_stub stub = describe_stub(probes, placement, planned);
 	while (code->len % STUB_ALIGNMENT)
 		g_byte_array_append(code, (const uint8_t[]){}, 1);
 	remote_addr start = placement->stubs.start + code->len;
@@ -129,15 +136,13 @@ static bool build_stub(struct probes *probes, struct injection *injection, struc
 
 	struct enclosure enclosure = { probe->marker, spec->nesting,
 				       spec->may_throw && !placement->added ? module : NULL };
-	if (stub.wrapping == ARCH_WRAP_PLAIN) {
-		unwinder_add_return_point(probes->unwinder, start + layout.return_point, &stub.borrowed,
+	remote_addr return_point = start + layout.return_point, hiding_place = stub.borrowed.hiding_place;
+	if (hiding_place && first_thrower &&
+	    !lead_back(probes, injection, placement, return_point, patches, error))
+		return false;
+	if (hiding_place ? first_thrower : stub.wrapping != ARCH_WRAP_NONE)
+		unwinder_add_return_point(probes->unwinder, hiding_place ? hiding_place : return_point, &stub,
 					  enclosure);
-	} else if (stub.wrapping == ARCH_WRAP_UNWINDABLE && first_thrower) {
-		if (!lead_back(probes, injection, placement, start + layout.return_point, patches, error))
-			return false;
-		unwinder_add_return_point(probes->unwinder, stub.borrowed.hiding_place, &stub.borrowed,
-					  enclosure);
-	}
 
 	remote_addr entry = planned->plan.entry + module->bias, hop = planned->plan.hop + module->bias;
 	if (planned->plan.overhangs) {

@@ -1,8 +1,6 @@
 /* Works out, while the target runs, how each wanted function is to be probed. */
 #include "probes/engine.h"
 
-#include "modules/stack_args.h"
-
 void placement_free(void *data)
 {
 	struct placement *placement = data;
@@ -141,9 +139,6 @@ static const char *plan_function(const struct probes *probes, const struct place
 	GArray *taken = plan_taken(probes, placement->module);
 	struct arch_code code = code_of(placement, request->function);
 	bool jumps = probes->setup.kind == PROBES_JUMP;
-	if (jumps && placement->added && request->spec->may_throw &&
-	    may_take_stack_arguments(placement->module->image, request->function))
-		return "it may take arguments on the stack";
 	const char *obstacle = probes->engine->plan(&code, request->function, taken, plan);
 	// Applications have functions such as `return false;`, and -Os leaves no padding between them.
 	return obstacle && jumps && placement->added &&
@@ -182,7 +177,7 @@ static bool plan_module(struct probes *probes, struct placement *placement, GErr
 		const struct probe_request *request = &g_array_index(requests, struct probe_request, i);
 		if (!is_wanted(probes, request->spec))
 			continue;
-		struct planned_probe planned;
+		struct planned_probe planned = {};
 		const char *obstacle = plan_function(probes, placement, request, &planned.plan);
 		// A static program has its allocator from the start; only a dynamic one depends on its loader's
 		// probe.
@@ -200,6 +195,9 @@ static bool plan_module(struct probes *probes, struct placement *placement, GErr
 				    probes->engine->remedy);
 		if (!id_for(probes, placement, request, &planned.id, error))
 			return false;
+		if (probes->setup.kind == PROBES_JUMP && placement->added && request->spec->may_throw)
+			planned.stack_args = stack_args_of(module->image, request->function);
+		placement->passes_arguments |= planned.stack_args.reach_bytes != 0;
 		g_array_append_val(placement->probes, planned);
 		any_throws |= request->spec->may_throw;
 	}

@@ -156,6 +156,13 @@ static remote_addr own_stack_end(struct probes *probes, struct remote_range walk
 	return 0;
 }
 
+static uint32_t bytes_of_frame(const struct target *target, remote_addr sp, remote_addr end)
+{
+	uint64_t words[RECORDER_MAX_PASSED_BYTES / sizeof(uint64_t) + 1];
+	size_t size_bytes = MIN(end - sp, sizeof words);
+	return size_bytes ? (uint32_t)target_read_some(target, sp, words, size_bytes) : 0;
+}
+
 static void answer_stack(struct probes *probes, struct recorder_slot *slot, const struct recorder_ask *ask)
 {
 	struct recorder_answer *answer = &slot->answer;
@@ -168,6 +175,8 @@ static void answer_stack(struct probes *probes, struct recorder_slot *slot, cons
 	answer->count = stack->count;
 	memcpy(answer->locations, stack->locations, stack->count * sizeof *stack->locations);
 	answer->own_stack = (struct remote_range){};
+	if (ask->question == QUESTION_FRAME)
+		answer->frame_bytes = bytes_of_frame(probes->target, ask->sp, stack->first_frame_end);
 	unwinder_learn_ahead(probes->unwinder);
 	if (range_contains(slot->own.stack, ask->sp))
 		return;
@@ -186,7 +195,13 @@ static bool answer(struct probes *probes, struct recorder_slot *slot, GError **e
 	const struct recorder_ask ask = slot->ask;
 	if (ask.probe >= probes->table->len)
 		return true;
-	if (ask.question == QUESTION_STACK)
+	if (ask.question == QUESTION_TOO_LARGE)
+		return fail(error, ERROR_FAILED,
+			    "%s may take arguments on the stack, and a caller's frame is not known to be "
+			    "within the %d KiB that a jump probe copies%s",
+			    probe_by_id(probes, ask.probe)->symbol, RECORDER_MAX_PASSED_BYTES >> 10,
+			    probes->engine->remedy);
+	if (ask.question == QUESTION_STACK || ask.question == QUESTION_FRAME)
 		answer_stack(probes, slot, &ask);
 	else if (!answer_probe(probes, slot, &ask, error))
 		return false;

@@ -131,13 +131,15 @@ void unwinder_add_own_code(struct unwinder *unwinder, struct remote_range code)
 	g_array_append_val(unwinder->own_code, code);
 }
 
-void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc,
-			       const struct arch_borrowed_frame *frame, struct enclosure enclosure)
+void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc, const struct arch_stub *stub,
+			       struct enclosure enclosure)
 {
+	const struct arch_borrowed_frame *frame = &stub->borrowed;
+	bool varies = stub->wrapping == ARCH_WRAP_PASSING;
 	struct known_pc known = {
 		.rule = { .shape = FRAME_PLAIN,
-			  .cfa_register = ARCH_DWARF_SP,
-			  .cfa_offset = (int32_t)frame->frame_bytes },
+			  .cfa_register = varies ? ARCH_DWARF_FP : ARCH_DWARF_SP,
+			  .cfa_offset = varies ? 16 : (int32_t)frame->frame_bytes },
 		.module = enclosure.thrower,
 		.location = enclosure.marker,
 		.nesting = enclosure.nesting,
@@ -465,6 +467,7 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 	stack->count = 0;
 	stack->nested = stack->watched = false;
 	stack->top = start->caller_sp;
+	stack->first_frame_end = 0;
 	uint32_t ending = LOCATION_UNWINDING_FAILED;
 	bool going =
 		start->return_address || read_word(unwinder, start->caller_sp - 8, &walk.regs[ARCH_DWARF_PC]);
@@ -485,6 +488,8 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 		    (start->frame_limit && stack->count >= start->frame_limit))
 			return stack;
 		going = step(unwinder, known, &walk);
+		if (going && steps == 0)
+			stack->first_frame_end = walk.regs[ARCH_DWARF_SP] - sizeof(remote_addr);
 	}
 	stack->locations[stack->count++] = ending;
 	return stack;

@@ -46,8 +46,9 @@ struct unwound_stack {
 	bool nested; /* the call is part of another probed one */
 	bool watched;
 	uint32_t count;
-	remote_addr pcs[8];                          /* of the innermost frames */
-	remote_addr top;                             /* how far the walk went up the stack on which it began */
+	remote_addr pcs[8];          /* of the innermost frames */
+	remote_addr first_frame_end; /* its return address lies there; 0 if that was not found */
+	remote_addr top;             /* how far the walk went up the stack on which it began */
 	uint32_t locations[RECORDER_STACK_CAPACITY]; /* innermost first */
 };
 
@@ -57,9 +58,9 @@ void unwinder_free(struct unwinder *unwinder);
 
 /** Frames in @code are memspy's own and are left out of stacks. */
 void unwinder_add_own_code(struct unwinder *unwinder, struct remote_range code);
-/** Probed functions return to @pc, in a frame like @frame. */
-void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc,
-			       const struct arch_borrowed_frame *frame, struct enclosure enclosure);
+/** Probed functions return to @pc, in the frame of @stub. */
+void unwinder_add_return_point(struct unwinder *unwinder, remote_addr pc, const struct arch_stub *stub,
+			       struct enclosure enclosure);
 /** The code in @range has changed. */
 void unwinder_forget(struct unwinder *unwinder, struct remote_range range);
 

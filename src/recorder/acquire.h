@@ -5,13 +5,6 @@
 
 #include <asm/unistd.h>
 
-/** An event that comes as memspy leaves is past the end of the recording, not missing from it. */
-static inline void count_loss(struct recorder_shared *shared)
-{
-	if (recorder_if_on())
-		shared->lost_events++;
-}
-
 /** The slot that the thread with @key has used last, if it is not busy; or NULL. */
 static inline struct recorder_slot *slot_at_hand(struct recorder_shared *shared, uint64_t key)
 {

@@ -1,4 +1,4 @@
-/* The recorder's two entry points: each puts one event into the calling thread's ring. */
+/* The recorder's two main entry points: each puts one event into the calling thread's ring. */
 #include "recorder/acquire.h"
 #include "recorder/memo.h"
 
@@ -97,53 +97,25 @@ void recorder_enter(uint64_t tag_word, const uint64_t *args)
 		enter_slowly(tag, args);
 }
 
-/** A return as the slow paths need it. */
-struct returning {
-	union recorder_tag tag;
-	const struct arch_return_state *state;
-	remote_addr caller_sp;
-};
-
-[[gnu::noinline]] static bool ask_at_return(struct recorder_shared *shared, struct recorder_slot *slot,
-					    enum recorder_question question, const struct returning *call)
-{
-	slot->ask.question = question;
-	slot->ask.probe = call->tag.probe;
-	for (uint32_t i = 0; i < call->tag.arg_count; i++)
-		slot->ask.args[i] = call->state->call.args[i];
-	slot->ask.result = call->state->result;
-	slot->ask.sp = call->caller_sp;
-	slot->ask.state = (remote_addr)call->state;
-	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
-	slot->ask.kept = call->state->kept;
-	if (slot_ask(shared, slot))
-		return true;
-	count_loss(shared);
-	return false;
-}
-
 /** Has memspy walk the stack from outside. Returns the number of locations, or -1 if there is no event. */
 [[gnu::noinline]] static int stack_from_memspy(struct recorder_shared *shared, struct recorder_slot *slot,
-					       const struct returning *call, uint32_t *locations)
+					       const struct wrapped_call *call, uint32_t *locations)
 {
-	if (!ask_at_return(shared, slot, QUESTION_STACK, call))
+	if (!slot_ask_of_call(shared, slot, QUESTION_STACK, call))
 		return -1;
 	const struct recorder_answer *answer = &slot->answer;
-	slot->own.depth = 0;
-	if (answer->own_stack.end)
-		slot->own.stack = answer->own_stack;
 	for (uint32_t i = 0; i < answer->count; i++)
 		locations[i] = answer->locations[i];
 	return answer->nested ? -1 : (int)answer->count;
 }
 
-static inline uint64_t size_of(const struct returning *call)
+static inline uint64_t size_of(const struct wrapped_call *call)
 {
 	const uint64_t *args = call->state->call.args;
 	return args[call->tag.size_arg - 1] * (call->tag.count_arg ? args[call->tag.count_arg - 1] : 1);
 }
 
-static bool trips(struct recorder_shared *shared, const struct returning *call)
+static bool trips(struct recorder_shared *shared, const struct wrapped_call *call)
 {
 	if (call->tag.inner && shared->trips_if_inner)
 		return true;
@@ -157,7 +129,7 @@ static bool trips(struct recorder_shared *shared, const struct returning *call)
 
 /** Walks the stack of @call into @locations, for @event. Returns false if there is to be no event. */
 static inline bool find_stack(struct recorder_shared *shared, struct recorder_slot *slot,
-			      const struct returning *call, union recorder_event *event, uint32_t *locations,
+			      const struct wrapped_call *call, union recorder_event *event, uint32_t *locations,
 			      bool *has_asked)
 {
 	struct walk walk = { .sp = call->caller_sp,
@@ -203,7 +175,7 @@ static inline uint64_t *return_fill(uint64_t *start, union recorder_event *event
 [[gnu::noinline]] static void leave_slowly(union recorder_tag tag, const struct arch_return_state *state,
 					   remote_addr caller_sp, struct recorder_slot *slot)
 {
-	const struct returning call = { tag, state, caller_sp };
+	const struct wrapped_call call = { tag, state, caller_sp };
 	struct recorder_shared *shared = &recorder_memory;
 	if (unlikely(!slot)) {
 		if (!recorder_if_on() ||
@@ -212,7 +184,7 @@ static inline uint64_t *return_fill(uint64_t *start, union recorder_event *event
 			return;
 		if (tag.waits_at_return &&
 		    recorder_call_matters(tag.needed_arg, tag.unless_arg, state->call.args))
-			ask_at_return(shared, slot, QUESTION_RETURN, &call);
+			slot_ask_of_call(shared, slot, QUESTION_RETURN, &call);
 	}
 	uint32_t epoch = peek(shared->epoch);
 	// Where earlier frames have been, there may now be a guard page.
@@ -236,7 +208,7 @@ static inline uint64_t *return_fill(uint64_t *start, union recorder_event *event
 			slot_ring_doorbell(shared);
 		if (unlikely(shared->has_tripwire) &&
 		    (trips(shared, &call) || (has_asked && slot->answer.trips)))
-			ask_at_return(shared, slot, QUESTION_TRIPWIRE, &call);
+			slot_ask_of_call(shared, slot, QUESTION_TRIPWIRE, &call);
 	}
 	slot_release(slot);
 }

@@ -26,6 +26,13 @@ static inline struct recorder_shared *recorder_if_on(void)
 										       : NULL;
 }
 
+/** An event that comes as memspy leaves is past the end of the recording, not missing from it. */
+static inline void count_loss(struct recorder_shared *shared)
+{
+	if (recorder_if_on())
+		shared->lost_events++;
+}
+
 static inline size_t recorder_hint_index(uint64_t key)
 {
 	return (key * 0x9e3779b97f4a7c15) >> (64 - RECORDER_HINT_BITS);
@@ -37,6 +44,13 @@ uint32_t copy_stack(struct recorder_slot *slot, const struct arch_kept_regs *kep
 
 void slot_ring_doorbell(struct recorder_shared *shared);
 
+/** A call in its stub's frame, as the slow paths need it. */
+struct wrapped_call {
+	union recorder_tag tag;
+	const struct arch_return_state *state;
+	remote_addr caller_sp;
+};
+
 /* Each of these may wait for memspy, and fails if it has gone or stalled. */
 
 /** Finds or takes a slot for the thread with @key that no interrupted call is using. */
@@ -45,6 +59,9 @@ struct recorder_slot *slot_find(struct recorder_shared *shared, uint64_t key, ui
 bool slot_make_room(struct recorder_shared *shared, struct recorder_slot *slot);
 /** Puts `slot->ask` to memspy. */
 bool slot_ask(struct recorder_shared *shared, struct recorder_slot *slot);
+/** The same about @call, whose event is counted as lost if it fails. */
+bool slot_ask_of_call(struct recorder_shared *shared, struct recorder_slot *slot,
+		      enum recorder_question question, const struct wrapped_call *call);
 
 /** Starts the countdown of @frame afresh, which its stub has found run out. Returns whether the block is a
  * sample. */
@@ -58,5 +75,6 @@ void *memset(void *start, int value, size_t size_bytes);
 
 void recorder_enter(uint64_t tag_word, const uint64_t *args);
 void recorder_leave(uint64_t tag_word, const struct arch_return_state *state, remote_addr caller_sp);
+void recorder_measure(uint64_t tag_word, struct arch_return_state *state, remote_addr caller_sp);
 
 #pragma GCC visibility pop

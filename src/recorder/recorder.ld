@@ -6,6 +6,7 @@ SECTIONS
 	.text : {
 		LONG(recorder_enter)
 		LONG(recorder_leave)
+		LONG(recorder_measure)
 		*(.text .text.* .rodata .rodata.*)
 	}
 	.state : { *(.data .data.* .bss .bss.* .got .got.*) }

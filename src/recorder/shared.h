@@ -37,11 +37,14 @@ enum { RECORDER_CODE_BYTES = 4 * ARCH_PAGE_BYTES };
 struct recorder_entries {
 	uint32_t enter;
 	uint32_t leave;
+	uint32_t measure;
 };
 
 /* Probes */
 
 enum { RECORDER_MAX_PROBES = 1 << 12 };
+/** A stub takes no more of its thread's stack than this for a copy of stack arguments. */
+enum { RECORDER_MAX_PASSED_BYTES = 16 << 10, RECORDER_ANY_REACH = (1 << 12) - 1 };
 
 /** What a stub tells the recorder about its probe. */
 union recorder_tag {
@@ -61,9 +64,11 @@ union recorder_tag {
 		uint64_t inner : 1; /* its return is reported even inside another probed call */
 		uint64_t sampled : 1;
 		uint64_t changes_mappings : 1;
-		uint64_t plain : 1;  /* no thread waits, is sampled or trips, and an entry matters unless its
-					first argument is 0 */
-		uint64_t spare : 16; /* an initializer leaves unnamed bits unset */
+		uint64_t plain : 1; /* no thread waits, is sampled or trips, and an entry matters unless its
+				       first argument is 0 */
+		uint64_t reach_words : 12; /* of its stack arguments, or RECORDER_ANY_REACH */
+		uint64_t may_be_variadic : 1;
+		uint64_t spare : 3; /* an initializer leaves unnamed bits unset */
 	};
 };
 
@@ -166,6 +171,8 @@ enum { RECORDER_MAX_EVENT_BYTES = (4 + ARCH_MAX_ARGS + RECORDER_STACK_CAPACITY /
 
 enum recorder_question {
 	QUESTION_STACK,
+	QUESTION_FRAME,     /* the same, before a call whose stack arguments are to be copied */
+	QUESTION_TOO_LARGE, /* they cannot be */
 	QUESTION_ENTRY,
 	QUESTION_RETURN,   /* before its event is published */
 	QUESTION_TRIPWIRE, /* after that */
@@ -185,6 +192,7 @@ struct recorder_ask {
 
 struct recorder_answer {
 	struct remote_range own_stack; /* readable for as long as the thread lives; empty if not known */
+	uint32_t frame_bytes;          /* readable, and all of the caller's frame, or more than may be passed */
 	uint32_t nested;
 	uint32_t trips; /* the stack has a frame that memspy is looking out for */
 	uint32_t count;
@@ -322,6 +330,7 @@ struct recorder_shared {
 		_Atomic uint64_t key;
 		remote_addr slot;
 	} seats[RECORDER_MAX_SLOTS];
+	_Atomic uint16_t least_frames[RECORDER_MAX_PROBES]; /* 1 + the bytes of its callers' smallest; or 0 */
 	_Atomic uint16_t hints[1 << RECORDER_HINT_BITS];
 	_Atomic uint64_t stack_pages[1 << RECORDER_STACK_PAGE_BITS];
 	struct recorder_sampling sampling;

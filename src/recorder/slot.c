@@ -177,3 +177,27 @@ struct recorder_slot *slot_find(struct recorder_shared *shared, uint64_t key, ui
 	shared->hints[hint] = (uint16_t)slot->index;
 	return slot;
 }
+
+bool slot_ask_of_call(struct recorder_shared *shared, struct recorder_slot *slot,
+		      enum recorder_question question, const struct wrapped_call *call)
+{
+	slot->ask.question = question;
+	slot->ask.probe = call->tag.probe;
+	for (uint32_t i = 0; i < call->tag.arg_count; i++)
+		slot->ask.args[i] = call->state->call.args[i];
+	slot->ask.result = call->state->result;
+	slot->ask.sp = call->caller_sp;
+	slot->ask.state = (remote_addr)call->state;
+	slot->ask.thread_pointer = shared->keyed_by_tid ? 0 : arch_thread_pointer();
+	slot->ask.kept = call->state->kept;
+	if (!slot_ask(shared, slot)) {
+		count_loss(shared);
+		return false;
+	}
+	if (question == QUESTION_STACK || question == QUESTION_FRAME) {
+		slot->own.depth = 0;
+		if (slot->answer.own_stack.end)
+			slot->own.stack = slot->answer.own_stack;
+	}
+	return true;
+}

@@ -59,6 +59,16 @@ static inline void walk_confirm(struct walk *walk, const struct recorder_slot *s
 	}
 }
 
+/** How far a coroutine's or signal handler's stack may be read from @sp; 0 if that is not known. */
+static inline remote_addr other_stack_end(struct recorder_shared *shared, remote_addr sp)
+{
+	uint64_t known = peek(shared->stack_pages[recorder_stack_page_index(sp)]);
+	uint64_t page = known >> STACK_PAGE_COUNT_BITS;
+	return page == sp / ARCH_PAGE_BYTES
+		       ? (page + (known & ((1 << STACK_PAGE_COUNT_BITS) - 1))) * ARCH_PAGE_BYTES
+		       : 0;
+}
+
 static inline bool walk_begin(struct walk *walk, struct recorder_shared *shared, struct recorder_slot *slot)
 {
 	struct remote_range *stack = &slot->own.stack;
@@ -71,10 +81,8 @@ static inline bool walk_begin(struct walk *walk, struct recorder_shared *shared,
 			walk_confirm(walk, slot);
 		return true;
 	}
-	uint64_t known = peek(shared->stack_pages[recorder_stack_page_index(walk->sp)]);
-	uint64_t page = known >> STACK_PAGE_COUNT_BITS;
-	walk->limit = (page + (known & ((1 << STACK_PAGE_COUNT_BITS) - 1))) * ARCH_PAGE_BYTES;
-	return page == walk->sp / ARCH_PAGE_BYTES;
+	walk->limit = other_stack_end(shared, walk->sp);
+	return walk->limit;
 }
 
 /** Whether the rest of the stack is the remembered one, given that its frame @valid is at the walk's sp. */

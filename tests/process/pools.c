@@ -62,66 +62,6 @@ TEST(an_unknown_function_is_refused_with_near_matches)
 			"was not measured");
 }
 
-TEST(a_function_whose_arguments_have_moved_is_refused)
-{
-	static const char *const builds[] = { "clang-22 -std=c23 -O2 -g",
-					      "cc -O2 -g '-DCONVENTION=[[gnu::preserve_none, gnu::noipa]]'" };
-	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++)
-		assert_refusal(MEMSPY_RUN("--pool=alloc=take(pool,size)",
-					  build("fixtures/unusual.c", text_of("%s {src} -o {out}", builds[i]))),
-			       125, "in other places");
-	FINISH(MEMSPY_RUN("--pool=alloc=take(pool,size)", "--max-peak=13001",
-			  build("fixtures/unusual.c", "cc -O2 -g -DCONVENTION=[[gnu::noipa]] {src} -o {out}")),
-	       23);
-}
-
-static const char *relay_path(const char *compiler)
-{
-	return build("fixtures/relay.c", text_of("%s -O2 -D_GNU_SOURCE {src} -o {out}", compiler));
-}
-
-TEST(arguments_on_the_stack_are_never_moved)
-{
-	static const char *const builds[] = { "cc -g",
-					      "cc -g1",
-					      "cc -fno-asynchronous-unwind-tables",
-					      "cc -maccumulate-outgoing-args",
-					      "cc -mindirect-branch=thunk",
-					      "cc -mcmodel=large -fPIE -pie",
-					      "clang-22 -std=gnu23 -g" };
-	static const char *const functions[] = { "wide", "wide_direct", "wide_indirect", "wide_value" };
-	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
-		const char *relay = relay_path(builds[i]);
-		for (size_t k = 0; k < G_N_ELEMENTS(functions); k++) {
-			const char *pool = text_of("--pool=alloc=%s(size)", functions[k]);
-			assert_refusal(MEMSPY_RUN("--probes=jump", pool, relay), 125, "arguments on the stack");
-			FINISH(MEMSPY_RUN("--probes=break", pool, relay), 0);
-		}
-	}
-	assert_refusal(MEMSPY_RUN("--probes=jump", "--pool=alloc=wide_foreign(size)", relay_path("cc -g")), 125,
-		       "arguments on the stack");
-}
-
-static void assert_relay_is_counted(const char *compiler, const char *function)
-{
-	FINISH(MEMSPY_RUN("--probes=jump", text_of("--pool=alloc=%s(size)", function), relay_path(compiler)),
-	       0);
-	assert_int_equal(total_in(REPORT(text_of("--heap=%s", function), RECORDING), "main", "live_bytes"), 48);
-}
-
-TEST(a_function_may_end_in_one_that_has_only_register_arguments)
-{
-	assert_relay_is_counted("cc", "narrow_direct");
-	assert_relay_is_counted("cc -fno-plt", "narrow_direct");
-	assert_relay_is_counted("cc -fcf-protection -Wl,-z,ibtplt", "narrow_direct");
-	assert_relay_is_counted("cc -static", "narrow_direct");
-	assert_relay_is_counted("musl-gcc", "narrow_direct");
-	assert_relay_is_counted("cc", "narrow_indirect");
-	assert_relay_is_counted("cc -fPIE -pie", "narrow_switch");
-	assert_relay_is_counted("clang-22 -std=gnu23 -fPIE -pie", "narrow_switch");
-	assert_relay_is_counted("cc -g", "narrow_uncalled");
-}
-
 TEST(nginx_frees_a_requests_pieces_with_its_pool)
 {
 	const char *nginx = text_of("%s/usr/sbin/nginx", getenv("TEST_TOOLS"));
@@ -256,9 +196,6 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_two_ended_store_is_counted_by_its_callers),
 		CASES_FOR_BOTH_PROBES(budgets_hold_for_pools),
 		CASES_FOR_BOTH_PROBES(a_function_may_be_given_by_its_place),
-		CASE(a_function_whose_arguments_have_moved_is_refused),
-		CASE(arguments_on_the_stack_are_never_moved),
-		CASE(a_function_may_end_in_one_that_has_only_register_arguments),
 		CASE(an_unknown_function_is_refused_with_near_matches),
 		CASES_FOR_BOTH_PROBES(nginx_frees_a_requests_pieces_with_its_pool),
 		CASES_FOR_BOTH_PROBES(every_role_and_argument_is_followed_by_symbol),

@@ -122,7 +122,7 @@ bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return
 }
 
 void arch_visit_frame_operands(const struct arch_code *code,
-			       bool (*visit)(void *data, remote_addr pc, int base, int64_t offset), void *data)
+			       void (*visit)(void *data, struct arch_frame_operand operand), void *data)
 {
 	struct instruction instruction;
 	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
@@ -133,10 +133,13 @@ void arch_visit_frame_operands(const struct arch_code *code,
 			    (operand->mem.base != ZYDIS_REGISTER_RSP &&
 			     operand->mem.base != ZYDIS_REGISTER_RBP))
 				continue;
-			if (!visit(data, at,
-				   operand->mem.base == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP,
-				   operand->mem.disp.value))
-				return;
+			bool is_direct = operand->mem.type == ZYDIS_MEMOP_TYPE_MEM &&
+					 operand->mem.index == ZYDIS_REGISTER_NONE;
+			visit(data,
+			      (struct arch_frame_operand){
+				      at,
+				      operand->mem.base == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP,
+				      operand->mem.disp.value, is_direct ? operand->size / 8U : 0 });
 		}
 	}
 }
@@ -182,35 +185,6 @@ void arch_visit_exits(const struct arch_code *code,
 		if ((category == ZYDIS_CATEGORY_UNCOND_BR || category == ZYDIS_CATEGORY_COND_BR) && !stays &&
 		    !visit(data, at, instruction.target))
 			return;
-	}
-}
-
-static bool may_place_argument(const struct instruction *instruction)
-{
-	for (size_t i = 0; i < instruction->info.operand_count; i++) {
-		const ZydisDecodedOperand *operand = &instruction->operands[i];
-		if (operand->type == ZYDIS_OPERAND_TYPE_MEMORY &&
-		    (operand->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE))
-			return true;
-	}
-	return writes(instruction, ZYDIS_REGISTER_RSP);
-}
-
-void arch_visit_bare_calls(const struct arch_code *code, bool (*visit)(void *data, remote_addr target),
-			   void *data)
-{
-	// A callee may overwrite its stack arguments, so they are stored anew after each call.
-	bool bare = false;
-	struct instruction instruction, next;
-	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
-	     at = instruction.next) {
-		bool calls = instruction.info.mnemonic == ZYDIS_MNEMONIC_CALL;
-		// The last call may have been a memcpy() of an argument, or one that does not return.
-		if (calls && bare && instruction.target && instruction_decode(code, instruction.next, &next) &&
-		    !writes(&next, ZYDIS_REGISTER_RSP) && !visit(data, instruction.target))
-			return;
-		bare = calls ||
-		       (bare && !may_place_argument(&instruction) && !instruction_ends_flow(&instruction));
 	}
 }
 

@@ -4,6 +4,7 @@
 #define ARCH_PAGE_BYTES 4096
 #define ARCH_MAX_ARGS 7
 #define ARCH_FRAME_BYTES 72
+#define ARCH_FP_FRAME_BYTES 128
 #define ARCH_FRAME_COOKIE 0x5e3a91c7
 #define ARCH_FILTER_BITS 18
 #define ARCH_FILTER_SHIFT 10
@@ -43,6 +44,12 @@ struct arch_return_state {
 	uint64_t r11, r10, result;
 	struct arch_call_frame call;
 };
+
+/** Tells a passing stub how much to copy from above its return address; if negative, to step aside. */
+static inline void arch_pass_bytes(struct arch_call_frame *frame, int64_t size_bytes)
+{
+	frame->args[ARCH_MAX_ARGS - 1] = (uint64_t)size_bytes;
+}
 
 /* What the stubs of sampled probes compute before they trouble the recorder. */
 

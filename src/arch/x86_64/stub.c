@@ -11,24 +11,23 @@ enum {
 	SYSCALL_INSTRUCTION_BYTES = 2,
 	SAVE_INSTRUCTION_BYTES = 8,
 	MULTIPLY_INSTRUCTION_BYTES = 9,
-	FREE_FRAME_BYTES = 128,
 	MAX_BORROWED_FRAME_BYTES = 192,
 	TRAP_FLAG = 0x100
 };
 
 struct stub_data {
 	uint64_t enter, leave, stubs_start, stubs_bytes, hiding_place, tag, countdowns, filter, multiplier,
-		unused;
+		measure;
 };
 
 /** Each offset but @entry is of the end of the instruction that it names, or 0 if the template has none. */
 struct stub_template {
 	const uint8_t *start;
-	uint32_t entry, end, block, open, return_point, size, caller_sp, close, stack_arg;
+	uint32_t entry, end, block, open, return_point, size, caller_sp, close, stack_arg, fp_back;
 };
 
 /** By entry report, wrapping, and whether it samples. */
-extern const struct stub_template stub_templates[3][3][2];
+extern const struct stub_template stub_templates[3][4][2];
 
 static size_t distance(const uint8_t *from, const uint8_t *to)
 {
@@ -46,7 +45,7 @@ bool arch_frame_borrow(struct arch_borrowed_frame *frame)
 {
 	if (frame->has_fp && (frame->frame_bytes != 16 || frame->saved_at[ARCH_KEPT_FP] != -16))
 		return false;
-	frame->frame_bytes = frame->has_fp ? FREE_FRAME_BYTES : frame->frame_bytes;
+	frame->frame_bytes = frame->has_fp ? ARCH_FP_FRAME_BYTES : frame->frame_bytes;
 	int64_t size = frame->frame_bytes;
 	if (size % 16 != 0 || size > MAX_BORROWED_FRAME_BYTES || size < ARCH_FRAME_BYTES + 8)
 		return false;
@@ -56,6 +55,10 @@ bool arch_frame_borrow(struct arch_borrowed_frame *frame)
 			return false;
 	return true;
 }
+
+const struct arch_borrowed_frame arch_own_fp_frame = { .frame_bytes = ARCH_FP_FRAME_BYTES,
+						       .saved_at[ARCH_KEPT_FP] = -16,
+						       .has_fp = true };
 
 static void imitate_frame(uint8_t *code, const struct stub_template *template,
 			  const struct arch_borrowed_frame *frame)
@@ -68,7 +71,7 @@ static void imitate_frame(uint8_t *code, const struct stub_template *template,
 			   frame->saved_at[i] ? size + frame->saved_at[i] : 0);
 	static const uint8_t nop[SAVE_INSTRUCTION_BYTES] = { 0x0f, 0x1f, 0x84 };
 	uint8_t *fp_changes[] = { opened + (size_t)ARCH_KEPT_REGS * SAVE_INSTRUCTION_BYTES,
-				  code + template->return_point };
+				  code + template->fp_back - SAVE_INSTRUCTION_BYTES };
 	for (size_t i = 0; i < G_N_ELEMENTS(fp_changes); i++)
 		if (frame->has_fp)
 			fill_blank(fp_changes[i] + SAVE_INSTRUCTION_BYTES, size - 16);
@@ -105,11 +108,14 @@ struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray
 		.leave = stub->leave,
 		.stubs_start = stub->stubs.start,
 		.stubs_bytes = stub->stubs.end - stub->stubs.start,
-		.hiding_place = stub->borrowed.hiding_place,
+		.hiding_place = stub->borrowed.hiding_place
+					? stub->borrowed.hiding_place
+					: stub->stubs.start + out->len + template->return_point,
 		.tag = stub->tag,
 		.countdowns = stub->sampling.countdowns,
 		.filter = stub->sampling.filter,
 		.multiplier = ARCH_MULTIPLIER,
+		.measure = stub->measure,
 	};
 	size_t start = out->len;
 	uint8_t *code = g_byte_array_append(out, template->start, template->end)->data + start;
@@ -118,7 +124,7 @@ struct arch_stub_layout arch_stub_build(const struct arch_stub *stub, GByteArray
 	if (template->stack_arg)
 		fill_blank(code + template->stack_arg, ARCH_FRAME_BYTES + (stub->has_stack_arg ? 8 : 0));
 	int64_t frame_bytes = ARCH_FRAME_BYTES + 8;
-	if (stub->wrapping == ARCH_WRAP_UNWINDABLE) {
+	if (stub->wrapping >= ARCH_WRAP_UNWINDABLE) {
 		imitate_frame(code, template, &stub->borrowed);
 		frame_bytes = stub->borrowed.frame_bytes;
 	}

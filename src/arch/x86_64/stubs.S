@@ -2,7 +2,7 @@
  * Templates of the code that memspy copies into the target; stub.c fills them in. They never run in memspy.
  *
  * Stubs preserve every register, because gcc keeps caller-saved ones live across a call to a function in the
- * same file. They read nothing above the return address but a stack argument: a clone() child's stack ends
+ * same file. They read nothing above the return address but stack arguments: a clone() child's stack ends
  * there. Each template starts with its data (struct stub_data) and ends where the relocated code begins.
  */
 #include "arch/x86_64/inside.h"
@@ -16,6 +16,7 @@
 #define COUNTDOWNS 48
 #define FILTER 56
 #define MULTIPLIER 64
+#define MEASURE 72
 #define DATA_BYTES 80
 
 #define COOKIE 8
@@ -32,6 +33,7 @@
 #define REPORT_REGISTERS 2
 #define WRAP_PLAIN 1
 #define WRAP_UNWINDABLE 2
+#define WRAP_PASSING 3
 
 .macro label name
 	.globl \name
@@ -144,14 +146,18 @@
 	mov ARGS + 8(%rsp), %rsi
 .endm
 
-.macro call_leave name, tag
+.macro call_recorder name, function, tag
 	push_scratch
 	push_kept
+	.if \function == MEASURE
+	lea (KEPT_BYTES + SCRATCH_BYTES + ARCH_FP_FRAME_BYTES)(%rsp), %rdx
+	.else
 	lea BLANK(%rsp), %rdx
 .L\name\()_caller_sp:
+	.endif
 	mov \tag, %rdi
 	mov %rsp, %rsi
-	call *.L\name + LEAVE(%rip)
+	call *.L\name + \function(%rip)
 	add $KEPT_BYTES, %rsp
 	pop_scratch
 .endm
@@ -161,14 +167,14 @@
 	count_down \name
 	jle 5f
 	.else
-	call_leave \name, \tag
+	call_recorder \name, LEAVE, \tag
 	.endif
 3:	movq $0, COOKIE(%rsp)
 	add $BLANK, %rsp
 .L\name\()_close:
 	ret
 	.if \sampled
-5:	call_leave \name, \tag
+5:	call_recorder \name, LEAVE, \tag
 	jmp 3b
 	.endif
 .endm
@@ -191,11 +197,41 @@
 	report_return \name, \sampled, (.L\name+TAG)(%rip)
 .endm
 
+/* A place in a frame that has a frame pointer. */
+#define FROM_FP(offset) ((offset) + 16 - ARCH_FP_FRAME_BYTES)(%rbp)
+
+/*
+ * Copies as much of the caller's frame as the recorder says, to a place with the same alignment. Above the copy,
+ * an address of the recorder's stands where a search of the stack expects a live frame's return address.
+ */
+.macro pass_arguments name
+	mov (%rbp), %rbp
+	call_recorder \name, MEASURE, (.L\name+TAG)(%rip)
+	lea (ARCH_FP_FRAME_BYTES - 16)(%rsp), %rbp
+	cmpq $0, SIZE(%rsp)
+	jns 6f
+	movq $0, COOKIE(%rsp)
+	leave
+	jmp 9f
+6:	mov SIZE(%rsp), %rdi
+	pushq .L\name + MEASURE(%rip)
+	mov %rdi, %rsi
+	not %rsi
+	and $56, %esi
+	sub %rsi, %rsp
+	jmp 8f
+7:	pushq 16(%rbp, %rdi)
+8:	sub $8, %rdi
+	jns 7b
+	mov FROM_FP(ARGS), %rdi
+	mov FROM_FP(ARGS + 8), %rsi
+.endm
+
 /*
  * The function returns to a jump hidden in code whose CFI describes this frame. Several stubs can share that
  * jump, so the tag goes where a stack argument would, and the size to count down where its copy would.
  */
-.macro wrap_unwindable name, sampled
+.macro wrap_unwindable name, sampled, passes
 	sub $BLANK, %rsp
 .L\name\()_open:
 	.irp reg, rbx, rbp, r12, r13, r14, r15
@@ -205,7 +241,9 @@
 	save_args \sampled
 	pushq .L\name + TAG(%rip)
 	popq (%rsp)
-	.if \sampled
+	.if \passes
+	pass_arguments \name
+	.elseif \sampled
 	load_size \name
 	mov %rdi, SIZE(%rsp)
 	mov ARGS(%rsp), %rdi
@@ -213,7 +251,11 @@
 	/* Calling keeps the processor's return predictions in step for the frames above. */
 	call 1f
 .L\name\()_return:
+	.if \passes
+	lea FROM_FP(0), %rsp
+	.endif
 	mov BLANK(%rsp), %rbp
+.L\name\()_fp_back:
 	.if \sampled
 	mov SIZE(%rsp), %rdi
 	.endif
@@ -236,16 +278,17 @@
 	.if \wrapping == WRAP_PLAIN
 	wrap_plain \name, \sampled
 	.elseif \wrapping == WRAP_UNWINDABLE
-	wrap_unwindable \name, \sampled
+	wrap_unwindable \name, \sampled, 0
+	.elseif \wrapping == WRAP_PASSING && !\sampled
+	wrap_unwindable \name, 0, 1
 	.endif
 9:
 .L\name\()_end:
 	.section .data.rel.ro, "aw"
 	.quad .L\name
-	.irp part, entry, end, block, open, return, size, caller_sp, close, stack_arg
+	.irp part, entry, end, block, open, return, size, caller_sp, close, stack_arg, fp_back
 	part_offset \name, \part
 	.endr
-	.long 0
 .endm
 
 .macro part_offset name, part
@@ -260,7 +303,7 @@
 	.balign 8
 	label stub_templates
 	.irp report, 0, 1, 2
-	.irp wrapping, 0, 1, 2
+	.irp wrapping, 0, 1, 2, 3
 	.irp sampled, 0, 1
 	template stub\report\wrapping\sampled, \report, \wrapping, \sampled
 	.endr
