@@ -111,6 +111,8 @@ void budgets_judge(struct session *session)
 							       : session->execs)
 						? ", or a program before its exec\n"
 						: "\n");
+			if (budget == BUDGET_LEAK)
+				report_unread_memory(out, session->last_facts);
 			blame(session, budget, kind);
 		}
 	}

@@ -189,14 +189,15 @@ static json_t *verdict_facts(const struct session *session, const struct leak_ve
 		json_object_set_new(paths, key, path_facts(session, path, names));
 	}
 	return json_pack(
-		"{so so so so so so so so sf sb so}", "elapsed_ms", json_count(census->taken_ms), "lost_blocks",
-		json_count(verdict->lost_blocks), "lost_bytes", json_count(verdict->lost_bytes),
+		"{so so so so so so so so so sf sb so}", "elapsed_ms", json_count(census->taken_ms),
+		"lost_blocks", json_count(verdict->lost_blocks), "lost_bytes", json_count(verdict->lost_bytes),
 		"indirect_blocks", json_count(verdict->indirect_blocks), "indirect_bytes",
 		json_count(verdict->indirect_bytes), "suppressed_blocks",
 		json_count(verdict->suppressed_blocks), "suppressed_bytes",
 		json_count(verdict->suppressed_bytes), "scanned_bytes", json_count(verdict->scanned_bytes),
-		"pause_ms", (double)pause_us / 1000, "may_miss_some",
-		census->unread_allocator && !census->knows_all_blocks, "paths", paths);
+		"unread_bytes", json_count(verdict->lost_blocks ? verdict->unread_bytes : 0), "pause_ms",
+		(double)pause_us / 1000, "may_miss_some", census->unread_allocator && !census->knows_all_blocks,
+		"paths", paths);
 }
 
 static bool check_model(const struct session *session, GError **error)
@@ -212,9 +213,9 @@ static bool check_model(const struct session *session, GError **error)
 /** Adds to a @verdict those on the programs that the process has left behind. */
 static void add_past(json_t *verdict, const json_t *past)
 {
-	static const char *const sums[] = { "lost_blocks",       "lost_bytes",        "indirect_blocks",
-					    "indirect_bytes",    "suppressed_blocks", "suppressed_bytes",
-					    "unscanned_programs" };
+	static const char *const sums[] = { "lost_blocks",        "lost_bytes",        "indirect_blocks",
+					    "indirect_bytes",     "suppressed_blocks", "suppressed_bytes",
+					    "unscanned_programs", "unread_bytes" };
 	for (size_t i = 0; i < G_N_ELEMENTS(sums); i++)
 		json_object_set_new(verdict, sums[i],
 				    json_count(facts_number(verdict, sums[i]) + facts_number(past, sums[i])));
@@ -236,7 +237,7 @@ struct scan *scan_read(struct session *session, enum scan_moment moment, const s
 						: stop_threads(session, exec, &scan->failure);
 	if (threads) {
 		scan->reading = leak_scan_new(scan->census = inspection_new_census(session), moment);
-		leak_scan_read(scan->reading, session->heap, session->target, threads, &scan->failure);
+		leak_scan_read(scan->reading, session->heap, threads, &scan->failure);
 	}
 	scan->number = ++session->scans;
 	scan->pause_us = g_get_monotonic_time() - started_us;

@@ -3,6 +3,7 @@
 
 #include "allocators/glibc.h"
 #include "heap/model.h"
+#include "target/shared_pages.h"
 
 #include <string.h>
 
@@ -47,8 +48,7 @@ static void exclude_non_roots(const struct census *taken, GTree *roots)
 	const struct maps *list = taken->residency->maps;
 	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
 		if (strcmp(row->path, OWN_MEMORY_PATH) == 0 || g_str_has_prefix(row->path, "[v") ||
-		    (g_str_has_prefix(row->path, "/dev/") && !g_str_has_prefix(row->path, "/dev/zero") &&
-		     !g_str_has_prefix(row->path, "/dev/shm/")) ||
+		    mapping_is_device(row) ||
 		    (row->inode && !row->writable && (row->shared || row->executable)))
 			range_set_remove(roots, row->range);
 	for (guint i = 0; i < taken->own->len; i++)
@@ -202,8 +202,7 @@ static bool fail_for_room(GError **error)
 		    "it needs more memory than memspy's limit leaves; --memory-limit allows more");
 }
 
-bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
-		    const GArray *threads, GError **error)
+bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *threads, GError **error)
 {
 	const struct census *taken = scan->census;
 	scan->sealed_ms = heap_seal(heap);
@@ -215,15 +214,14 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct targ
 	if (!taken->knows_all_blocks && taken->reading.partial && !taken->unread_allocator)
 		return fail(error, ERROR_FAILED, "not all of the older blocks could be found: %s",
 			    (const char *)taken->reading.notes->pdata[0]);
-	if (scan->moment != SCAN_RUNNING)
-		residency_assume_shared_touched(taken->residency);
+	scan->unread_bytes = shared_pages_add(taken->residency, scan->moment != SCAN_RUNNING);
 	if (!graph_number(&scan->graph))
 		return fail(error, ERROR_FAILED, "the heap has more than two billion blocks");
 	if (!room_take(scan->graph.room, (uint64_t)scan->graph.node_count * VERDICT_BYTES_OF_NODE))
 		return fail_for_room(error);
 	scan->fates = g_new0(uint64_t, scan->graph.node_count / FATES_IN_WORD + 1);
 	bulk_prefer_huge_block(scan->fates);
-	scan->scanner = (struct scanner){ target, taken->residency, &scan->graph, &heap->live, 0 };
+	scan->scanner = (struct scanner){ taken->residency, &scan->graph, &heap->live, 0 };
 	find_roots(scan, heap, threads);
 	find_allocators_roots(scan, heap);
 	if (!scanner_link(&scan->scanner))

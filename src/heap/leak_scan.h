@@ -35,6 +35,7 @@ struct leak_scan {
 	enum scan_moment moment;
 	const struct leak_client *client;
 	uint64_t sealed_ms; /* its blocks were born before this */
+	uint64_t unread_bytes;
 	uint64_t steps;
 	bool is_void;
 };

@@ -267,8 +267,14 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, c
 	bulk_prefer_huge_block(queue);
 	uint32_t site_count = heap->site_count;
 	g_autofree struct loss *losses = g_new0(struct loss, site_count);
-	struct judgement judgement = { scan,  heap, { .scanned_bytes = scan->scanner.scanned_bytes },
-				       queue, 0,    losses };
+	struct judgement judgement = {
+		scan,
+		heap,
+		{ .scanned_bytes = scan->scanner.scanned_bytes, .unread_bytes = scan->unread_bytes },
+		queue,
+		0,
+		losses
+	};
 	for (guint i = 0; i < scan->roots->len; i++)
 		queue[i].node = g_array_index(scan->roots, struct root, i).node;
 	g_autoptr(GArray) paths =

@@ -29,6 +29,7 @@ struct leak_path {
 struct leak_verdict {
 	uint64_t lost_blocks, lost_bytes, indirect_blocks, indirect_bytes, suppressed_blocks, suppressed_bytes,
 		scanned_bytes;
+	uint64_t unread_bytes; /* of shared memory, which may hold pointers */
 	GArray *paths;
 };
 
@@ -39,8 +40,7 @@ struct leak_scan;
 /** Borrows @census, which is yet to be taken. The scan fails rather than exceed its room. */
 struct leak_scan *leak_scan_new(struct census *census, enum scan_moment moment);
 /** Takes the census, and reads the stopped process. @threads holds `struct thread_roots`. */
-bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const struct target *target,
-		    const GArray *threads, GError **error);
+bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *threads, GError **error);
 
 /** Either function may be NULL. */
 struct leak_client {

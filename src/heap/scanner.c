@@ -77,13 +77,6 @@ static struct remote_range next_window(const struct scanner *scanner, struct rem
 								      start + WINDOW_BYTES) };
 }
 
-static void read_window(const struct scanner *scanner, struct remote_range window, uint64_t *words)
-{
-	// A pointer in swap counts too, and so is brought back.
-	if (!residency_read(scanner->residency, window.start, words, window.end - window.start))
-		target_read(scanner->target, window.start, words, window.end - window.start, NULL);
-}
-
 /** Which of a line's @words may point to a block. */
 static inline uint64_t find_candidates(const struct graph *graph, const uint64_t *words)
 {
@@ -126,7 +119,8 @@ static void search_window(const struct round *round, struct remote_range window,
 		if (!bits)
 			continue;
 		if (!is_read)
-			read_window(scanner, window, words + (window.start - first) / GRAPH_WORD);
+			residency_read_touched(scanner->residency, window,
+					       words + (window.start - first) / GRAPH_WORD);
 		is_read = true;
 		finds->scanned_bytes += (uint64_t)__builtin_popcountll(bits) * GRAPH_WORD;
 		const uint64_t *own = words + (start - first) / GRAPH_WORD;
@@ -292,7 +286,7 @@ static void link_share(void *work, struct work_share share)
 		struct remote_range window = g_array_index(linking->windows, struct remote_range, i);
 		if (!make_room(&linker))
 			break;
-		read_window(&linker.scanner, window, words);
+		residency_read_touched(linker.scanner.residency, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
 	}

@@ -7,7 +7,6 @@
 
 /** It never reads a page that has not been touched. */
 struct scanner {
-	const struct target *target;
 	const struct residency *residency;
 	struct graph *graph;
 	const struct live_table *live;

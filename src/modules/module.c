@@ -85,16 +85,9 @@ static int open_any(const struct target *target, int root_fd, const struct mappi
 {
 	if (!first->inode)
 		return rebuild_from_memory(target, first);
-	// A mapped device must not be opened, so look first.
-	g_autofree char *link = g_strdup_printf("/proc/%d/map_files/%lx-%lx", target_tid(target),
-						first->range.start, first->range.end);
-	struct stat status;
-	if (stat(link, &status) == 0 && !S_ISREG(status.st_mode))
-		return -1;
-	int fd = open(link, O_RDONLY | O_CLOEXEC);
-	if (fd >= 0)
+	int fd = proc_open_mapped(target_tid(target), first);
+	if (fd >= 0 || mapping_is_device(first))
 		return fd;
-	// map_files needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
 	g_auto(descriptor) by_path = first->deleted ? -1 : proc_open_in_root(root_fd, first->path);
 	if (is_mapped_file(target, first, by_path))
 		return g_steal_fd(&by_path);

@@ -55,9 +55,12 @@ static void find_leaks(struct finder *finder)
 	uint64_t blocks = facts_number(finder->facts, "leaks.lost_blocks");
 	if (blocks)
 		add(finder, "leak",
-		    "%s in %s block%s %s leaked: nothing points to %s. `report --by lost` ranks the sites.",
+		    "%s in %s block%s %s leaked: nothing points to %s%s. `report --by lost` ranks the sites.",
 		    word_bytes(facts_number(finder->facts, "leaks.lost_bytes")).text, word_count(blocks).text,
-		    plural(blocks), blocks == 1 ? "is" : "are", blocks == 1 ? "it" : "them");
+		    plural(blocks), blocks == 1 ? "is" : "are", blocks == 1 ? "it" : "them",
+		    facts_number(finder->facts, "leaks.unread_bytes")
+			    ? ", unless from shared memory that was not read"
+			    : "");
 }
 
 static void find_hook_faults(struct finder *finder, const json_t *arena)

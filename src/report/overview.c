@@ -80,6 +80,14 @@ static void append_rss(GString *out, const json_t *facts)
 	g_string_append(out, ".\n");
 }
 
+void report_unread_memory(GString *out, const json_t *facts)
+{
+	if (facts_number(facts, "leaks.unread_bytes"))
+		g_string_append_printf(
+			out, "There may be less: %s of shared memory was not read, and may point to these.\n",
+			word_bytes(facts_number(facts, "leaks.unread_bytes")).text);
+}
+
 void report_leak_verdict(GString *out, const json_t *facts)
 {
 	const json_t *leaks = facts_get(facts, "leaks");
@@ -103,6 +111,7 @@ void report_leak_verdict(GString *out, const json_t *facts)
 	g_string_append_printf(out, "; scanned at %s, pause %.1f ms.\n",
 			       word_duration(facts_number(leaks, "elapsed_ms")).text,
 			       json_number_value(facts_get(leaks, "pause_ms")));
+	report_unread_memory(out, facts);
 	if (facts_number(leaks, "unscanned_programs"))
 		g_string_append(
 			out,

@@ -88,6 +88,8 @@ bool report_measures(const json_t *facts, enum site_counter counter);
 bool report_can_rank(const json_t *facts, const struct report_options *options, GError **error);
 /** NULL, or why the heap's figures may be wrong. */
 const char *report_doubt(const json_t *facts);
+/** A line, if a scan has found leaks and left memory unread. */
+void report_unread_memory(GString *out, const json_t *facts);
 /** Whether no allocator was found because the program, by all signs, has none. */
 bool report_lacks_a_heap(const json_t *facts);
 /** Whether memspy has let go of the process with this snapshot. */

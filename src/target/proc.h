@@ -52,6 +52,11 @@ struct mapping {
 	bool deleted;
 };
 
+bool mapping_is_device(const struct mapping *row);
+/** The regular file that thread @tid has mapped as @row, or -1. Without privileges, it must still have its
+ * name. */
+int proc_open_mapped(pid_t tid, const struct mapping *row);
+
 struct maps {
 	struct mapping *rows; /* by address */
 	size_t count;

@@ -1,12 +1,13 @@
 #include "target/residency.h"
 
+#include "target/bulk.h"
 #include "target/thread.h"
 
 #include <fcntl.h>
 #include <string.h>
 #include <sys/uio.h>
 
-enum { BLOCK_BYTES = 32 << 10, CACHED_BLOCKS = 1024, MAX_ASSUMED_BYTES = 16 << 20 };
+enum { BLOCK_BYTES = 32 << 10, CACHED_BLOCKS = 1024 };
 
 struct cached_block {
 	remote_addr address, last_missed;
@@ -33,6 +34,7 @@ struct residency *residency_new(const struct target *target)
 		.tid = target->state == TARGET_DETACHED ? proc_living_thread(target->pid) : target->living_tid,
 		.runs = g_array_new(FALSE, FALSE, sizeof(struct page_run)),
 		.swapped = g_array_new(FALSE, FALSE, sizeof(struct page_run)),
+		.sources = g_array_new(FALSE, FALSE, sizeof(struct page_source)),
 		.memory_fd = fcntl(target->memory_fd, F_DUPFD_CLOEXEC, 0),
 		.pagemap_fd = fcntl(target->pagemap_fd, F_DUPFD_CLOEXEC, 0),
 	};
@@ -47,6 +49,9 @@ void residency_free(struct residency *residency)
 	g_free(residency->areas);
 	g_array_unref(residency->runs);
 	g_array_unref(residency->swapped);
+	for (guint i = 0; i < residency->sources->len; i++)
+		close(g_array_index(residency->sources, struct page_source, i).fd);
+	g_array_unref(residency->sources);
 	close(residency->memory_fd);
 	close(residency->pagemap_fd);
 	for (size_t i = 0; residency->cache && i < CACHED_BLOCKS; i++)
@@ -111,7 +116,7 @@ static void add_mapping(struct residency *residency, const struct mapping *row, 
 		   found);
 	for (guint i = 0; i < found->len; i++) {
 		struct page_run run = g_array_index(found, struct page_run, i);
-		run.first_page = residency->page_count;
+		run.first_page = run.state == PAGES_SWAPPED ? 0 : residency->page_count;
 		if (run.state != PAGES_SWAPPED)
 			residency->page_count += (run.range.end - run.range.start) / ARCH_PAGE_BYTES;
 		g_array_append_val(run.state == PAGES_SWAPPED ? residency->swapped : residency->runs, run);
@@ -181,20 +186,18 @@ const struct page_run *residency_touched_from(const struct residency *residency,
 		       : resident;
 }
 
-void residency_assume_shared_touched(struct residency *residency)
+void residency_add_source(struct residency *residency, struct page_source source, GArray *runs)
 {
-	uint64_t left_bytes = MAX_ASSUMED_BYTES;
-	GArray *swapped = residency->swapped;
-	for (const struct mapping *row = residency->maps->rows;
-	     row < residency->maps->rows + residency->maps->count; row++) {
-		if (!row->shared || !row->writable || row->range.end - row->range.start > left_bytes ||
-		    strcmp(row->path, OWN_MEMORY_PATH) == 0)
-			continue;
-		left_bytes -= row->range.end - row->range.start;
-		guint at =
-			(guint)(run_from(swapped, row->range.start) - (const struct page_run *)swapped->data);
-		g_array_insert_vals(swapped, at, &(struct page_run){ row->range, 0, PAGES_SWAPPED }, 1);
-	}
+	g_auto(descriptor) unused = runs->len ? -1 : source.fd;
+	if (!runs->len)
+		return;
+	g_array_append_val(residency->sources, source);
+	for (guint i = 0; i < runs->len; i++)
+		g_array_index(runs, struct page_run, i) =
+			(struct page_run){ g_array_index(runs, struct page_run, i).range,
+					   residency->sources->len, PAGES_SWAPPED };
+	g_array_append_vals(residency->swapped, runs->data, runs->len);
+	bulk_sort(residency->swapped);
 }
 
 static bool is_untouched(const struct residency *residency, struct remote_range range)
@@ -257,6 +260,19 @@ bool residency_read(const struct residency *residency, remote_addr address, void
 		run += resident;
 	}
 	return whole;
+}
+
+void residency_read_touched(const struct residency *residency, struct remote_range range, void *buffer)
+{
+	size_t size_bytes = range.end - range.start;
+	if (residency_read(residency, range.start, buffer, size_bytes))
+		return;
+	const struct page_run *run = swapped_from(residency, range.start);
+	struct page_source source =
+		run && run->first_page && range_contains(run->range, range.start)
+			? g_array_index(residency->sources, struct page_source, run->first_page - 1)
+			: (struct page_source){ residency->memory_fd, 0 };
+	[[maybe_unused]] ssize_t got = pread(source.fd, buffer, size_bytes, (off_t)(range.start + source.bias));
 }
 
 bool residency_read_cached(struct residency *residency, remote_addr address, void *buffer, size_t size_bytes)

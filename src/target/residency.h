@@ -21,13 +21,20 @@ struct area {
 	uint64_t figures[AREA_FIGURES];
 };
 
+/** A file in which pages lie at their address plus @bias. */
+struct page_source {
+	int fd;
+	uint64_t bias;
+};
+
 struct residency {
 	pid_t pid, tid;
 	struct maps *maps;
 	struct area *areas; /* one for each of those */
 	struct area sum;
 	GArray *runs;    /* struct page_run, by address: what is resident, with its pages numbered */
-	GArray *swapped; /* the same for what is in swap */
+	GArray *swapped; /* the same for what is in swap; @first_page is 0, or 1 + the index of a source */
+	GArray *sources; /* struct page_source */
 	uint64_t page_count;
 	int memory_fd, pagemap_fd;
 	uint64_t turns; /* how often its threads had been given a processor; 0 if one had it */
@@ -58,11 +65,12 @@ struct remote_range residency_guard_from(const struct residency *residency, cons
 /** The first run that ends after @address, whether it is resident or in swap; NULL if there is none. */
 const struct page_run *residency_touched_from(const struct residency *residency, remote_addr address);
 
-/**
- * Has that give small shared mappings whole. They can hold data in pages that the process has not mapped in, as
- * after a fork; but to read those brings them in.
+/** Has that give @runs too, which are untouched, in order and in one mapping. Takes the descriptor of @source.
  */
-void residency_assume_shared_touched(struct residency *residency);
+void residency_add_source(struct residency *residency, struct page_source source, GArray *runs);
+/** Reads @range, which lies in one run that is touched. A page in swap is brought back. What cannot be read is
+ * zeros. */
+void residency_read_touched(const struct residency *residency, struct remote_range range, void *buffer);
 
 /** An anonymous page that was never touched reads as zeros. False if some other page is not resident. */
 bool residency_read(const struct residency *residency, remote_addr address, void *buffer, size_t size_bytes);

@@ -1,8 +1,6 @@
 /* Targets in awkward states come through unharmed, and memspy says what it could not do. */
 #include "support/support.h"
 
-#define NOBODY "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
-
 static const char *hazards_path(void)
 {
 	return build("fixtures/hazards.c", PUPPET_BUILD);
@@ -20,12 +18,6 @@ static void bring_about(struct process *target)
 	process_expect(target, "changed");
 }
 
-static void open_up_for_nobody(void)
-{
-	require("setpriv --reuid=65534 true", "root");
-	FINISH(SHELL("cp \"$MEMSPY\" '%s' . && chmod 777 .", hazards_path()), 0);
-}
-
 TEST(a_blocked_transfer_is_not_cut_short)
 {
 	static const char *const calls[] = { "write", "receive", "sendmsg", "recvmsg" };
@@ -41,7 +33,7 @@ TEST(a_blocked_transfer_is_not_cut_short)
 
 TEST(a_target_that_stops_being_dumpable_survives)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(hazards_path());
 	struct process *spy =
 		puppet_ready(START(NOBODY, "./memspy", "run", "--batch", probes_option(), "./hazards", "hide"));
 	bring_about(spy);
@@ -61,7 +53,7 @@ TEST(a_target_that_stops_being_dumpable_survives)
 
 TEST(a_setuid_child_keeps_its_privilege)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(hazards_path());
 	FINISH(SHELL("chmod u+s hazards"), 0);
 	require("setpriv --reuid=65534 ./hazards none | grep -q 'user 0'", "a file system that honours setuid");
 	struct process *spy = START(NOBODY, "./memspy", "run", "--batch", "sh", "-c", "./hazards none; true");
@@ -88,7 +80,7 @@ TEST(a_call_under_a_large_signal_frame_returns_after_a_detach)
 
 TEST(mlockall_is_not_made_to_fail)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(hazards_path());
 	const char *limited = "ulimit -l 8000 && exec setpriv --reuid=65534 --regid=65534 --clear-groups";
 	require(text_of("yes | (%s ./hazards lock)", limited), "leave to lock 8 MB");
 	struct process *spy = FINISH(SHELL("yes | (%s ./memspy run --batch ./hazards lock)", limited), 125);

@@ -219,6 +219,22 @@ TEST(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root)
 	assert_int_equal(number_at(report, "totals.lost_blocks"), 2);
 }
 
+static struct process *heir_start(const char *how)
+{
+	return START(NOBODY, "./memspy", "run", probes_option(), "--max-leak=0", "./heir", how);
+}
+
+TEST(shared_memory_that_is_not_mapped_in_is_read_or_owned_up_to)
+{
+	open_up_for_nobody(build("fixtures/heir.c", PUPPET_BUILD));
+	FINISH(heir_start("anonymous"), 0);
+	FINISH(heir_start("file drop"), 0);
+	assert_contains(strstr(FINISH(heir_start("drop"), 23)->err->str, "FAIL"),
+			"256.0 MiB of shared memory was not read");
+	require("cat /proc/$$/map_files/* >/dev/null", "the right to open a process's mapped files");
+	FINISH(MEMSPY_RUN("--max-leak=0", "./heir", "drop"), 0);
+}
+
 TEST(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is)
 {
 	FINISH(MEMSPY_RUN("--leaks", build("fixtures/deserter.c", PUPPET_BUILD)), 0);
@@ -345,6 +361,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(what_tcmalloc_loses_itself_can_be_suppressed),
 		CASES_FOR_BOTH_PROBES(a_register_alone_keeps_a_block),
 		CASES_FOR_BOTH_PROBES(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root),
+		CASES_FOR_BOTH_PROBES(shared_memory_that_is_not_mapped_in_is_read_or_owned_up_to),
 		CASES_FOR_BOTH_PROBES(an_ended_first_threads_frames_are_no_roots_but_memory_from_sbrk_is),
 		CASE(a_programs_own_part_of_the_break_is_told_from_chunks),
 		CASES_FOR_BOTH_PROBES(threads_that_end_with_the_process_get_a_true_verdict),

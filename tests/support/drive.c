@@ -107,3 +107,9 @@ void require_plain_build(void)
 	require("! grep -q __asan_init \"$MEMSPY\"",
 		"a build without a sanitizer, whose own memory would count");
 }
+
+void open_up_for_nobody(const char *program)
+{
+	require("setpriv --reuid=65534 true", "root");
+	FINISH(SHELL("cp \"$MEMSPY\" '%s' . && chmod 777 .", program), 0);
+}
