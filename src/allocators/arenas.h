@@ -170,9 +170,10 @@ struct reading {
 	GPtrArray *arenas;
 	GPtrArray *notes; /* each says what is wrong with the figures, in a sentence */
 	bool partial;
-	bool missed_heaps;         /* any anonymous memory may be the allocator's */
-	struct block_list *blocks; /* NULL unless somebody wants them */
-	GArray *gaps;              /* struct remote_range: within an arena's extents, but the program's own */
+	bool missed_heaps;            /* any anonymous memory may be the allocator's */
+	struct block_list *blocks;    /* NULL unless somebody wants them */
+	struct glibc_bins *late_bins; /* if not NULL, long fast bins are left to this, and count as live */
+	GArray *gaps; /* struct remote_range: within an arena's extents, but the program's own */
 	memory_room room;
 };
 

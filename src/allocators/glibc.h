@@ -37,9 +37,10 @@ static inline uint64_t glibc_block_bytes(uint64_t size_bytes)
 /** Chunks that follow each other with no gap. */
 struct chunk_row {
 	struct arena *arena;
-	struct remote_range range; /* from the first chunk to the end of the last */
-	remote_addr top;           /* the last chunk, if that is the arena's top; else 0 */
-	const GArray *fast;        /* the chunks in the arena's fast bins, by address */
+	struct remote_range range;     /* from the first chunk to the end of the last */
+	remote_addr top;               /* the last chunk, if that is the arena's top; else 0 */
+	GArray *fast;                  /* the chunks in fast bins, by address */
+	const struct glibc_bins *bins; /* if not NULL, the walk fills @fast from these */
 };
 
 /** Accounts for each chunk. Appends to @caches the address of each that has the size of a thread's cache. */
@@ -47,16 +48,23 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 
 /* glibc_lists.c */
 
-/** What has been read of the links in free chunks. */
-typedef struct glibc_links glibc_links;
+/** From 2.32, a link is mixed with this for the address at which it is stored. */
+static inline uint64_t glibc_link_mask(remote_addr block)
+{
+	return block >> 12;
+}
 
-struct glibc_links *glibc_links_new(struct reading *reading);
-void glibc_links_free(struct glibc_links *links);
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(glibc_links, glibc_links_free)
-/** Appends the chunks of a list that links blocks at @link_offset from their chunks. False if one is not of
- * @size_bytes, or there are more than @limit or than the reading has room for. */
-bool glibc_follow_list(struct glibc_links *links, remote_addr first, uint64_t link_offset, uint64_t size_bytes,
-		       uint64_t limit, GArray *chunks);
+/** A list of chunks of one size, whose links lead to @link_offset from their chunks. */
+struct glibc_list {
+	remote_addr first;
+	uint64_t link_offset, size_bytes, limit;
+};
+
+enum list_end { LIST_WHOLE, LIST_BROKEN, LIST_LONGER };
+
+/** Appends its chunks, up to its limit. Finds out whether links @are_plain, and starts from that guess. */
+enum list_end glibc_follow_list(const struct peeker *peeker, struct glibc_list list, bool *are_plain,
+				GArray *chunks);
 
 /* glibc_unlisted.c */
 

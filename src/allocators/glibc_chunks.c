@@ -1,5 +1,6 @@
 /* Walks the chunks of one of glibc's heaps, by their sizes. */
 #include "allocators/glibc.h"
+#include "allocators/glibc_bins.h"
 
 #include <string.h>
 
@@ -16,6 +17,7 @@ struct walk {
 	size_t read_bytes;
 	remote_addr fast_chunk; /* the last one taken from the row's list */
 	guint next_fast;
+	remote_addr listed_to;   /* how far that list has been refilled from long bins */
 	struct remote_range run; /* of chunks that are all in use, or all free */
 	bool run_is_free;
 };
@@ -87,13 +89,26 @@ static void end_run(struct walk *walk, remote_addr next_start)
 	walk->run = (struct remote_range){ next_start, next_start };
 }
 
+static void add_fast_chunk(void *chunks, remote_addr chunk)
+{
+	g_array_append_val(chunks, chunk);
+}
+
 static bool is_in_fast_bin(struct walk *walk, remote_addr chunk)
 {
-	const GArray *fast = walk->row->fast;
-	while (walk->fast_chunk < chunk)
-		walk->fast_chunk = walk->next_fast < fast->len
-					   ? g_array_index(fast, remote_addr, walk->next_fast++)
-					   : UINT64_MAX;
+	const struct chunk_row *row = walk->row;
+	while (walk->fast_chunk < chunk) {
+		if (walk->next_fast < row->fast->len) {
+			walk->fast_chunk = g_array_index(row->fast, remote_addr, walk->next_fast++);
+		} else if (row->bins && walk->listed_to < row->range.end) {
+			struct remote_range part = { MAX(walk->listed_to, chunk), 0 };
+			walk->listed_to = part.end = MIN(part.start + WINDOW_BYTES, row->range.end);
+			walk->next_fast = 0;
+			glibc_bins_visit(row->bins, part, add_fast_chunk, g_array_set_size(row->fast, 0));
+		} else {
+			walk->fast_chunk = UINT64_MAX;
+		}
+	}
 	return walk->fast_chunk == chunk;
 }
 
@@ -199,6 +214,8 @@ void glibc_walk_chunks(struct reading *reading, const struct chunk_row *row, GAr
 			     arena_class(row->arena, 0),
 			     .read_bytes = ARCH_PAGE_BYTES,
 			     .run = { row->range.start, row->range.start } };
+	if (row->bins)
+		g_array_set_size(row->fast, 0);
 	remote_addr chunk = row->range.start, end = row_end(row);
 	while (chunk < end) {
 		uint64_t field = size_field(&walk, chunk);

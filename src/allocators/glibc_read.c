@@ -1,7 +1,7 @@
 /* Finds glibc's arenas, their heaps and bins, and the threads' caches. */
 #include "allocators/entry_points.h"
 #include "allocators/glibc.h"
-#include "target/bulk.h"
+#include "allocators/glibc_bins.h"
 
 #include <string.h>
 
@@ -28,7 +28,8 @@ struct heap_header {
 struct survey_of_glibc {
 	struct reading *reading;
 	struct peeker peeker;
-	struct glibc_links *links;
+	bool links_are_plain;
+	GArray *rows; /* struct chunk_row: of the arena at hand */
 	struct remote_range data;
 	GArray *caches;    /* struct remote_range: chunks that may be threads' caches */
 	GHashTable *heaps; /* a thread heap's address to its arena */
@@ -125,22 +126,60 @@ static remote_addr find_arenas(struct survey_of_glibc *survey, GArray *arenas)
 	return 0;
 }
 
-static GArray *list_fast_chunks(const struct survey_of_glibc *survey, remote_addr arena, remote_addr last_bin,
-				int32_t index)
+static void fall_short_of_bins(struct reading *reading, const struct arena *arena)
 {
-	GArray *chunks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
-	remote_addr bins = last_bin + (uint64_t)FAST_FROM_LAST_BIN;
-	// 2.43 has none.
-	for (uint64_t i = 0; bins > arena && i < FAST_BINS; i++)
-		if (!glibc_follow_list(survey->links, peek_word(&survey->peeker, bins + i * WORD), 0,
-				       CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, UINT32_MAX, chunks))
-			reading_fall_short(
-				survey->reading,
-				"A fast bin of glibc's arena %d %s, so some free blocks count as live.", index,
-				survey->reading->room < 0 ? "is too long for memspy's memory limit"
-							  : "was changing or is corrupt");
-	bulk_sort_unstably(chunks);
-	return chunks;
+	reading_fall_short(
+		reading, "A fast bin of glibc's arena %d %s, so some free blocks count as live.", arena->index,
+		reading->room < 0 ? "is too long for memspy's memory limit" : "was changing or is corrupt");
+}
+
+/** Lists the chunks of the bins at @heads_at if that is quicker than to read the arena; else adds them to
+ * @bins. */
+static bool list_short_bins(struct survey_of_glibc *survey, const struct arena *arena, remote_addr heads_at,
+			    struct glibc_bins *bins, GArray *chunks)
+{
+	enum { LEAST_STEPS = 64, BYTES_FOR_STEP = 64 << 10 };
+	const uint64_t limit = LEAST_STEPS + (uint64_t)arena->figures[ARENA_COMMITTED] / BYTES_FOR_STEP;
+	struct glibc_list lists[FAST_BINS];
+	for (uint64_t i = 0; i < FAST_BINS; i++)
+		lists[i] = (struct glibc_list){ peek_word(&survey->peeker, heads_at + i * WORD), 0,
+						CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, 0 };
+	enum list_end end = LIST_WHOLE;
+	for (size_t i = 0; i < FAST_BINS && end != LIST_LONGER; i++) {
+		lists[i].limit = limit - chunks->len;
+		end = glibc_follow_list(&survey->peeker, lists[i], &survey->links_are_plain, chunks);
+		if (end == LIST_BROKEN)
+			fall_short_of_bins(survey->reading, arena);
+	}
+	for (size_t i = 0; i < FAST_BINS && end == LIST_LONGER; i++)
+		glibc_bins_add(bins, lists[i].first, lists[i].size_bytes, survey->links_are_plain);
+	bulk_sort(g_array_set_size(chunks, end == LIST_LONGER ? 0 : chunks->len));
+	return end != LIST_LONGER;
+}
+
+/** @heads_at is 0 if the arena has no fast bins. */
+static void walk_rows(struct survey_of_glibc *survey, const struct arena *arena, remote_addr heads_at)
+{
+	struct reading *reading = survey->reading;
+	struct chunk_row *rows = (struct chunk_row *)survey->rows->data, *end = rows + survey->rows->len;
+	g_autoptr(GArray) fast = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	g_autoptr(glibc_bins) bins = glibc_bins_new(reading->tally.residency, &reading->room);
+	if (heads_at &&
+	    !list_short_bins(survey, arena, heads_at, reading->late_bins ? reading->late_bins : bins, fast) &&
+	    !reading->late_bins) {
+		for (const struct chunk_row *row = rows; row < end; row++)
+			glibc_bins_read(bins, row->range);
+		while (glibc_bins_follow(bins))
+			continue;
+		if (!glibc_bins_are_whole(bins))
+			fall_short_of_bins(reading, arena);
+	}
+	for (struct chunk_row *row = rows; row < end; row++) {
+		row->fast = fast;
+		row->bins = glibc_bins_are_empty(bins) ? NULL : bins;
+		glibc_walk_chunks(reading, row, survey->caches);
+	}
+	g_array_set_size(survey->rows, 0);
 }
 
 static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row, struct remote_range heap,
@@ -152,7 +191,7 @@ static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row
 	arena_add_extent(arena, heap, STATE_HEAP);
 	arena_claim(survey->reading, arena, (struct remote_range){ heap.start, row->range.start },
 		    ROW_METADATA);
-	glibc_walk_chunks(survey->reading, row, survey->caches);
+	g_array_append_vals(survey->rows, row, 1);
 }
 
 static void add_main_piece(struct survey_of_glibc *survey, struct chunk_row row, struct remote_range piece)
@@ -248,10 +287,8 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 		return;
 	struct arena *arena = reading_add_arena(survey->reading, glibc_allocator.name, index, GLIBC_FIGURES);
 	arena->figures[ARENA_THREADS] = (int64_t)tail.threads;
-	g_autoptr(GArray) fast = list_fast_chunks(survey, address, last_bin, index);
 	struct chunk_row row = { .arena = arena,
-				 .top = peek_word(&survey->peeker, last_bin + (uint64_t)TOP_FROM_LAST_BIN),
-				 .fast = fast };
+				 .top = peek_word(&survey->peeker, last_bin + (uint64_t)TOP_FROM_LAST_BIN) };
 	if (index > 0) {
 		read_thread_heaps(survey, &row, address, last_bin);
 	} else {
@@ -261,6 +298,9 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 		if (tail.system_bytes)
 			read_main_heap(survey, &row, tail.system_bytes);
 	}
+	// 2.43 has none.
+	remote_addr fast_bins = last_bin + (uint64_t)FAST_FROM_LAST_BIN;
+	walk_rows(survey, arena, fast_bins > address ? fast_bins : 0);
 	survey->reading->missed_heaps |=
 		survey->reading->partial && (uint64_t)arena->figures[ARENA_COMMITTED] < tail.system_bytes;
 }
@@ -286,6 +326,11 @@ static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, u
 				    1);
 }
 
+static bool read_cached(void *residency, remote_addr address, void *buffer, size_t size_bytes)
+{
+	return residency_read_cached(residency, address, buffer, size_bytes);
+}
+
 /** A cache has counts and then lists, and nothing else would have lists of just those sizes. */
 static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk)
 {
@@ -297,12 +342,14 @@ static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk
 	    !survey->peeker.read(survey->peeker.data, block, counts, sizeof counts))
 		return;
 	g_autoptr(GArray) chunks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
+	const struct peeker cached = { read_cached, survey->reading->tally.residency };
 	guint ends[SMALL_CACHED_SIZES];
 	for (size_t i = 0; i < SMALL_CACHED_SIZES; i++) {
 		guint before = chunks->len;
+		const struct glibc_list list = { lists[i], CHUNK_HEADER_BYTES,
+						 CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, MAX_CACHED_CHUNKS };
 		// From 2.42 the counts are of the room that is left.
-		if (!glibc_follow_list(survey->links, lists[i], CHUNK_HEADER_BYTES,
-				       CHUNK_MIN_BYTES + i * CHUNK_HEADER_BYTES, MAX_CACHED_CHUNKS, chunks) ||
+		if (glibc_follow_list(&cached, list, &survey->links_are_plain, chunks) != LIST_WHOLE ||
 		    (sizes < MAX_CACHED_SIZES && chunks->len - before != counts[i]))
 			return;
 		ends[i] = chunks->len;
@@ -318,9 +365,9 @@ bool glibc_read(struct remote_range data, struct reading *reading)
 	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(remote_addr));
 	g_autoptr(GArray) caches = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	g_autoptr(GHashTable) heaps = g_hash_table_new(NULL, NULL);
-	g_autoptr(glibc_links) links = glibc_links_new(reading);
+	g_autoptr(GArray) rows = g_array_new(FALSE, FALSE, sizeof(struct chunk_row));
 	struct survey_of_glibc survey = { .reading = reading,
-					  .links = links,
+					  .rows = rows,
 					  .peeker = peeker_of_residency(reading->tally.residency),
 					  .data = data,
 					  .caches = caches,

@@ -265,6 +265,8 @@ json_t *scan_judge(struct scan *scan)
 		facts = verdict_facts(session, &verdict, scan->census, scan->pause_us);
 		add_past(facts, session->past_leaks);
 		g_array_unref(verdict.paths);
+	} else if (verdict.failure) {
+		facts = json_pack("{ss}", "failure", verdict.failure);
 	} else if (!facts && !session->leaks) {
 		facts = json_pack("{ss}", "failure", "the process called exec meanwhile");
 	}

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "allocators/arenas.h"
-#include "heap/segment.h"
 #include "target/helper.h"
+#include "target/segment.h"
 
 #define NO_NODE UINT32_MAX
 

@@ -20,6 +20,7 @@ struct leak_scan *leak_scan_new(struct census *taken, enum scan_moment moment)
 
 void leak_scan_free(struct leak_scan *scan)
 {
+	glibc_bins_free(scan->bins);
 	graph_clear(&scan->graph);
 	g_array_unref(scan->roots);
 	g_free(scan->fates);
@@ -204,9 +205,15 @@ static bool fail_for_room(GError **error)
 
 bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *threads, GError **error)
 {
-	const struct census *taken = scan->census;
+	struct census *taken = scan->census;
 	scan->sealed_ms = heap_seal(heap);
+	// The last census goes into the ledger too.
+	if (scan->moment != SCAN_ENDING)
+		taken->reading.late_bins = scan->bins = glibc_bins_new(taken->residency, scan->graph.room);
 	leak_scan_find_blocks(scan, heap);
+	taken->reading.late_bins = NULL;
+	if (scan->bins && (taken->knows_all_blocks || glibc_bins_are_empty(scan->bins)))
+		g_clear_pointer(&scan->bins, glibc_bins_free);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");
 	if (*scan->graph.room < 0)
@@ -224,7 +231,7 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *thr
 	scan->scanner = (struct scanner){ taken->residency, &scan->graph, &heap->live, 0 };
 	find_roots(scan, heap, threads);
 	find_allocators_roots(scan, heap);
-	if (!scanner_link(&scan->scanner))
+	if (!scanner_link(&scan->scanner, scan->bins ? glibc_bins_collect : NULL, scan->bins))
 		return fail(error, ERROR_FAILED, "the heap has more than a billion pointers");
 	return *scan->graph.room >= 0 || fail_for_room(error);
 }

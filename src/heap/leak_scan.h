@@ -1,6 +1,7 @@
 /* What a scan for leaks has read. For this folder alone. */
 #pragma once
 
+#include "allocators/glibc_bins.h"
 #include "heap/leaks.h"
 #include "heap/scanner.h"
 
@@ -26,7 +27,8 @@ struct leak_scan {
 	struct census *census;
 	struct graph graph;
 	struct scanner scanner;
-	GArray *roots; /* the first for each node that has one */
+	struct glibc_bins *bins; /* whose chunks are in the graph, though they are free; or NULL */
+	GArray *roots;           /* the first for each node that has one */
 	GArray *top_sites;
 	GArray *examples;
 	uint64_t *fates;

@@ -1,4 +1,5 @@
 /* Follows the pointers that a scan has read, to tell what is lost. */
+#include "allocators/glibc.h"
 #include "heap/leak_scan.h"
 #include "heap/model.h"
 
@@ -67,6 +68,36 @@ static void index_edges(struct leak_scan *scan)
 		count_step(scan);
 		scan->first_edges[node] = (uint32_t)graph->edge_count;
 	}
+}
+
+/** Nothing that a free chunk points to is reached through it. */
+static void cut_off(void *data, remote_addr chunk)
+{
+	struct leak_scan *scan = data;
+	const remote_addr block = chunk + CHUNK_HEADER_BYTES;
+	const struct graph_line line = graph_line(&scan->graph, block);
+	if (!(line.starts & ~line.tracked & graph_bit(block)))
+		return;
+	const uint32_t node = graph_node_at(&line, block);
+	uint32_t *edges = scan->graph.edges.base;
+	for (uint32_t edge = scan->first_edges[node]; edge < scan->first_edges[node + 1]; edge++)
+		edges[edge] = scan->graph.node_count;
+	fate_give(scan->fates, node, FATE_REACHED);
+	count_step(scan);
+}
+
+/** False if they are corrupt. */
+static bool cut_off_fast_bins(struct leak_scan *scan)
+{
+	const struct residency *residency = scan->scanner.residency;
+	while (glibc_bins_follow(scan->bins))
+		take_break(scan);
+	for (const struct page_run *run = residency_run_from(residency, 0); run < residency_end(residency);
+	     run++)
+		glibc_bins_visit(scan->bins, run->range, cut_off, scan);
+	bool are_whole = glibc_bins_are_whole(scan->bins);
+	g_clear_pointer(&scan->bins, glibc_bins_free);
+	return are_whole || scan->census->unread_allocator;
 }
 
 /** Gives @fate to all that the first @count nodes in @queue lead to and that is lost so far, but for @spared.
@@ -263,6 +294,11 @@ struct leak_verdict leak_scan_judge(struct leak_scan *scan, struct heap *heap, c
 {
 	scan->client = client;
 	index_edges(scan);
+	if (scan->bins && !cut_off_fast_bins(scan))
+		return (struct leak_verdict){ .failure = scan->is_void
+								 ? NULL
+								 : "not all of the older blocks could be "
+								   "found: a fast bin of glibc's is corrupt" };
 	g_autofree struct visit *queue = g_new(struct visit, scan->graph.node_count + 1);
 	bulk_prefer_huge_block(queue);
 	uint32_t site_count = heap->site_count;

@@ -30,7 +30,8 @@ struct leak_verdict {
 	uint64_t lost_blocks, lost_bytes, indirect_blocks, indirect_bytes, suppressed_blocks, suppressed_bytes,
 		scanned_bytes;
 	uint64_t unread_bytes; /* of shared memory, which may hold pointers */
-	GArray *paths;
+	GArray *paths;         /* NULL if there is no verdict */
+	const char *failure;   /* why, unless it was not wanted */
 };
 
 enum scan_moment { SCAN_RUNNING, SCAN_BEFORE_EXEC, SCAN_ENDING };

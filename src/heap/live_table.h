@@ -5,7 +5,7 @@
 #pragma once
 
 #include "arch/arch.h"
-#include "heap/segment.h"
+#include "target/segment.h"
 
 static constexpr uint64_t LIVE_VALUE_MASK = (1ULL << 48) - 1;
 

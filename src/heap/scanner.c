@@ -211,6 +211,8 @@ struct linker {
 struct linking {
 	const struct scanner *like;
 	const GArray *windows;
+	window_visitor *visit;
+	void *data;
 	struct linker linkers[MAX_SHARES];
 };
 
@@ -287,6 +289,8 @@ static void link_share(void *work, struct work_share share)
 		if (!make_room(&linker))
 			break;
 		residency_read_touched(linker.scanner.residency, window, words);
+		if (linking->visit)
+			linking->visit(linking->data, share.index, window, words);
 		for (remote_addr start = window.start; start < window.end; start += GRAPH_LINE_BYTES)
 			link_line(&linker, start, words + (start - window.start) / GRAPH_WORD);
 	}
@@ -301,11 +305,11 @@ static void link_share(void *work, struct work_share share)
 	linking->linkers[share.index] = linker;
 }
 
-bool scanner_link(struct scanner *scanner)
+bool scanner_link(struct scanner *scanner, window_visitor *visit, void *data)
 {
 	struct graph *graph = scanner->graph;
 	g_autoptr(GArray) windows = list_windows(scanner);
-	struct linking linking = { .like = scanner, .windows = windows };
+	struct linking linking = { .like = scanner, .windows = windows, .visit = visit, .data = data };
 	unsigned count = helpers_share(scanner->residency->page_count * ARCH_PAGE_BYTES / LEAST_SHARE_BYTES,
 				       link_share, &linking);
 	for (unsigned i = 0; i < count; i++) {

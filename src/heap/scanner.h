@@ -21,7 +21,9 @@ uint32_t scanner_find(const struct scanner *scanner, remote_addr address);
  * nodes. */
 void scanner_scan(struct scanner *scanner, struct remote_range range, bool skips_blocks, node_visitor *visit,
 		  void *data);
-/** Fills in the graph's edges, on several threads. False if there are too many. */
-bool scanner_link(struct scanner *scanner);
+typedef void window_visitor(void *data, unsigned share, struct remote_range pages, const uint64_t *words);
+/** Fills in the graph's edges, on several threads. False if there are too many. Shows what it reads to @visit,
+ * unless that is NULL. */
+bool scanner_link(struct scanner *scanner, window_visitor *visit, void *data);
 /** Where the live table has the block of @node; 0, or an address with no block, if it has none. */
 remote_addr scanner_tracked_start(const struct scanner *scanner, uint32_t node);

@@ -1,7 +1,7 @@
 /* Every distinct stack, as a path from the outermost frame inward. A node's id is higher than its parent's. */
 #pragma once
 
-#include "heap/segment.h"
+#include "target/segment.h"
 
 #include <stdint.h>
 

@@ -16,6 +16,11 @@ static inline bool room_take(memory_room *room, uint64_t size_bytes)
 	return (*room -= (int64_t)size_bytes) >= 0;
 }
 
+static inline void room_give_back(memory_room *room, uint64_t size_bytes)
+{
+	*room += (int64_t)size_bytes;
+}
+
 /** For a large table, before it is touched. */
 void prefer_huge_pages(void *start, size_t size_bytes);
 /** The same for all of a block from malloc(). */

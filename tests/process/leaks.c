@@ -75,24 +75,24 @@ TEST(roots_are_found_all_over_a_mapping_that_several_threads_read)
 	assert_int_equal(number_at(REPORT(RECORDING), "totals.lost_blocks"), 10000);
 }
 
-static void assert_scan_is_too_large(const char *count, const char *size, const char *ending)
+static void assert_scan_is_too_large(const char *count, const char *size, const char *ending, int limit_mib)
 {
 	struct process *crowder =
 		puppet_ready(START(build("fixtures/crowder.c", PUPPET_BUILD), count, size, ending));
 	struct process *spy = MEMSPY("attach", "--batch", "-o", RECORDING, "--duration=10ms", "--max-leak=1G",
-				     "--memory-limit=64M", text_of("%d", crowder->pid));
+				     text_of("--memory-limit=%dM", limit_mib), text_of("%d", crowder->pid));
 	assert_contains(FINISH(spy, 125)->err->str, "--memory-limit allows more");
-	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, 66 << 20);
+	assert_in_range(number_at(REPORT(RECORDING), "capture.own_memory_bytes"), 1, (limit_mib + 2) << 20);
 	FINISH(crowder, 0);
 }
 
 TEST(a_scan_fails_rather_than_pass_the_memory_limit)
 {
 	require_plain_build();
-	assert_scan_is_too_large("6000000", "16", "wait");
-	assert_scan_is_too_large("6000000", "16", "free");
+	assert_scan_is_too_large("6000000", "16", "wait", 64);
+	assert_scan_is_too_large("6000000", "16", "free", 32);
 	assert_contains(string_at(REPORT(RECORDING), "rss.notes.0"), "too long for memspy's memory limit");
-	assert_scan_is_too_large("4000", "65536", "wait");
+	assert_scan_is_too_large("4000", "65536", "wait", 64);
 }
 
 TEST(a_busy_process_is_judged_after_it_has_been_let_go)

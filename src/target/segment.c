@@ -1,4 +1,4 @@
-#include "heap/segment.h"
+#include "target/segment.h"
 
 #include "arch/arch.h"
 
