@@ -10,12 +10,12 @@ struct census *inspection_new_census(struct session *session)
 {
 	lookout_refresh(session->lookout, session->over ? NULL : session->probes, true);
 	struct census *census =
-		census_new(session->target, session->lookout, session->probes, heap_extents(session->heap));
+		census_new(session->target, session->lookout, session->probes, heap_extents(session->heap),
+			   own_memory_room(session->workshop->memory_limit_bytes));
 	bool is_exact = !session->workshop->options->sample_bytes && !session->lacks_allocator &&
 			!facts_lost_events(session);
 	census->knows_all_blocks = is_exact && !session->attached;
 	census->counts_older_blocks = is_exact && session->attached;
-	census->reading.room = own_memory_room(session->workshop->memory_limit_bytes);
 	census->taken_ms = session_elapsed_ms(session);
 	return census;
 }

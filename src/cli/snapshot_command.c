@@ -11,8 +11,8 @@ static json_t *look(const struct options *options, struct target *target, struct
 	for (size_t i = 0; (module = space_module(space, i)); i++)
 		lookout_add_module(lookout, NULL, module, surveys_get(surveys, module));
 	lookout_refresh(lookout, NULL, true);
-	struct census *census = census_new(target, lookout, NULL, NULL);
-	census->reading.room = own_memory_room(default_memory_limit());
+	struct census *census =
+		census_new(target, lookout, NULL, NULL, own_memory_room(default_memory_limit()));
 	census_take(census);
 	json_t *facts = NULL;
 	if (census->succeeded) {

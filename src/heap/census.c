@@ -27,7 +27,7 @@ static void mapping_clear(void *mapping)
 }
 
 struct census *census_new(const struct target *target, const struct lookout *lookout,
-			  const struct probes *probes, const struct extents *extents)
+			  const struct probes *probes, const struct extents *extents, int64_t room_bytes)
 {
 	struct census *self = g_new0(struct census, 1);
 	self->residency = residency_new(target);
@@ -39,6 +39,7 @@ struct census *census_new(const struct target *target, const struct lookout *loo
 	self->mappings = g_array_new(FALSE, FALSE, sizeof(struct census_mapping));
 	g_array_set_clear_func(self->mappings, mapping_clear);
 	self->page_maps = g_ptr_array_new_with_free_func(g_free);
+	self->reading.room = room_bytes;
 	self->reading.arenas = g_ptr_array_new_with_free_func(arena_free);
 	self->reading.gaps = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->reading.notes = g_ptr_array_new_with_free_func(g_free);

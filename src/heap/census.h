@@ -50,7 +50,7 @@ struct thread_stack {
 
 /** For the tracing thread. @probes and @extents may be NULL. */
 struct census *census_new(const struct target *target, const struct lookout *lookout,
-			  const struct probes *probes, const struct extents *extents);
+			  const struct probes *probes, const struct extents *extents, int64_t room_bytes);
 /** The slow part, for any thread. It neither stops nor changes the process. */
 void census_take(struct census *census);
 /** Has a census_take() on another thread fail soon. */

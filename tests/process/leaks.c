@@ -95,6 +95,25 @@ TEST(a_scan_fails_rather_than_pass_the_memory_limit)
 	assert_scan_is_too_large("4000", "65536", "wait", 64);
 }
 
+/** @fault may be NULL. */
+static json_t *scan_dangler(const char *fault)
+{
+	struct process *dangler = puppet_ready(START(build("fixtures/dangler.c", PUPPET_BUILD), fault));
+	struct process *spy = memspy_attach(dangler->pid, "--leaks");
+	process_send(dangler, "");
+	process_expect(dangler, "done");
+	kill(spy->pid, SIGINT);
+	FINISH(spy, fault ? 125 : 0);
+	FINISH(dangler, 0);
+	return REPORT(RECORDING);
+}
+
+TEST(a_chunk_in_a_long_fast_bin_holds_nothing)
+{
+	assert_int_equal(total_in(scan_dangler(NULL), "fill_holders", "lost_blocks"), 1000);
+	assert_contains(string_at(scan_dangler("corrupt"), "leaks.failure"), "corrupt");
+}
+
 TEST(a_busy_process_is_judged_after_it_has_been_let_go)
 {
 	struct process *weaver =
@@ -351,6 +370,7 @@ int main(void)
 		CASE(pointers_are_followed_across_a_heap_that_several_threads_read),
 		CASE(roots_are_found_all_over_a_mapping_that_several_threads_read),
 		CASE(a_scan_fails_rather_than_pass_the_memory_limit),
+		CASE(a_chunk_in_a_long_fast_bin_holds_nothing),
 		CASE(a_busy_process_is_judged_after_it_has_been_let_go),
 		CASE(a_tangle_of_all_sizes_gets_the_verdict_that_it_works_out_itself),
 		CASE(blocks_that_start_in_one_word_have_fates_of_their_own),
