@@ -153,16 +153,24 @@ static void reset(struct heap *heap, size_t kind, uint64_t key, bool names_insta
 	}
 }
 
-uint8_t pools_enclosing(const struct heap *heap, uint32_t node, uint8_t only)
+static uint8_t find_enclosing(const struct heap *heap, uint32_t node, uint8_t only, bool passes_signals)
 {
 	for (; heap_kind_count(heap) > HEAP_FIRST_POOL && node != STACK_ROOT;
 	     node = stack_tree_node(&heap->stacks, node)->parent) {
-		const struct probe_spec *spec =
-			catalog_location(heap->catalog, stack_tree_node(&heap->stacks, node)->location)->marks;
-		if (spec && signature_of(spec)->pool && (!only || signature_of(spec)->pool == only))
-			return signature_of(spec)->pool;
+		const struct location *location =
+			catalog_location(heap->catalog, stack_tree_node(&heap->stacks, node)->location);
+		uint8_t pool = location->marks ? signature_of(location->marks)->pool : 0;
+		if (pool && (!only || pool == only))
+			return pool;
+		if (location->ends_handler && !passes_signals)
+			break;
 	}
 	return 0;
+}
+
+uint8_t pools_enclosing(const struct heap *heap, uint32_t node, uint8_t only)
+{
+	return find_enclosing(heap, node, only, false);
 }
 
 /** A pool's first segment is often made before, or outside, its alloc function. */
@@ -235,7 +243,9 @@ void pools_apply(struct heap *heap, const struct raw_event *event, const struct 
 	uint64_t size_bytes = heap_size_of_call(heap, event->spec, event->args, address);
 	struct live_block block = {};
 	heap->totals[kind].failed_calls += !address && size_bytes;
-	if (thread->resizing.block.cohort && thread->resizing.kind == kind) {
+	// A signal handler's call does not end a resize that it has interrupted.
+	if (thread->resizing.block.cohort && thread->resizing.kind == kind &&
+	    (thread->resizing.address == old || !find_enclosing(heap, node, signature->pool, true))) {
 		struct pool_resize resize = thread->resizing;
 		thread->resizing.block.cohort = 0;
 		key = signature->owner ? key : resize.key;

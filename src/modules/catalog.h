@@ -9,6 +9,7 @@ struct location {
 	const struct module *module;
 	remote_addr address; /* within the module, inside the instruction that made the call */
 	bool in_allocator;
+	bool ends_handler; /* a signal handler returns here */
 	/* If set, this is no frame but marks a probed call that has not returned: its probe_spec and its name.
 	 */
 	const void *marks;

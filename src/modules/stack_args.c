@@ -17,7 +17,7 @@ struct search {
 	GArray *imports;
 	GArray *functions; /* struct remote_range: the first, and those that jumps lead to */
 	struct stack_args found;
-	bool has_unknown_jump;
+	bool is_in_doubt; /* they may reach further than @found says */
 };
 
 /** What allocators commonly end in, and whose code is in another module or is chosen at run time. */
@@ -88,22 +88,12 @@ static bool follow_slot(struct search *search, remote_addr slot)
 	return false;
 }
 
-/** A jump that is made with a frame still on the stack is no tail call. */
-static bool has_frame(struct image *image, remote_addr pc)
-{
-	struct frame_rule rule = cfi_rule(image, pc);
-	return rule.shape == FRAME_PLAIN &&
-	       (rule.cfa_register != ARCH_DWARF_SP || rule.cfa_offset != sizeof(remote_addr));
-}
-
 static bool look_at_jump(void *data, remote_addr pc, remote_addr target)
 {
 	struct search *search = data;
 	remote_addr slot = slot_at(search->image, target ? target : pc);
-	bool known = slot     ? follow_slot(search, slot)
-		     : target ? follow(search, target)
-			      : has_frame(search->image, pc);
-	search->has_unknown_jump |= !known;
+	// A switch may lead to a part of the function that lies elsewhere.
+	search->is_in_doubt |= !(slot ? follow_slot(search, slot) : target && follow(search, target));
 	return search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
 }
 
@@ -111,16 +101,19 @@ static void look_at_operand(void *data, struct arch_frame_operand operand)
 {
 	struct search *search = data;
 	struct frame_rule rule = cfi_rule(search->image, operand.pc);
-	bool is_plain = rule.shape == FRAME_PLAIN;
-	if (is_plain ? rule.cfa_register != operand.base || operand.offset < rule.cfa_offset
-		     : rule.shape != FRAME_UNKNOWN || operand.offset <= 0)
+	if (rule.shape != FRAME_PLAIN) {
+		search->is_in_doubt = true;
+		search->found.may_vary |= rule.shape == FRAME_UNKNOWN && operand.offset > 0;
 		return;
-	int64_t reach_bytes = is_plain && operand.size_bytes
-				      ? operand.offset - rule.cfa_offset + operand.size_bytes
-				      : STACK_ARGS_UNBOUNDED;
-	search->found = (struct stack_args){
-		(uint32_t)CLAMP(reach_bytes, search->found.reach_bytes, STACK_ARGS_UNBOUNDED), true
-	};
+	}
+	if (rule.cfa_register != operand.base)
+		return;
+	// With an index or an offset that is added later, any address in the frame can lead to an argument.
+	search->is_in_doubt |= !operand.size_bytes;
+	int64_t reach_bytes = operand.offset - rule.cfa_offset + MAX(operand.size_bytes, 1);
+	search->found.may_vary |= reach_bytes > 0;
+	search->found.reach_bytes =
+		(uint32_t)CLAMP(reach_bytes, search->found.reach_bytes, STACK_ARGS_UNBOUNDED);
 }
 
 struct stack_args stack_args_of(struct image *image, struct remote_range function)
@@ -134,12 +127,10 @@ struct stack_args stack_args_of(struct image *image, struct remote_range functio
 		arch_visit_frame_operands(&code, look_at_operand, &search);
 		arch_visit_exits(&code, look_at_jump, &search);
 	}
-	if (!search.has_unknown_jump)
+	if (!search.is_in_doubt)
 		return search.found;
-	if (search.found.is_read)
-		return (struct stack_args){ STACK_ARGS_UNBOUNDED, true };
 	struct debug_info *info = debug_info_new(image);
-	bool fits = debug_info_fits_registers(info, function.start);
+	bool has_none = !search.found.reach_bytes && debug_info_fits_registers(info, function.start);
 	debug_info_free(info);
-	return (struct stack_args){ fits ? 0 : STACK_ARGS_UNBOUNDED, false };
+	return (struct stack_args){ has_none ? 0 : STACK_ARGS_UNBOUNDED, search.found.may_vary };
 }

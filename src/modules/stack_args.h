@@ -1,4 +1,4 @@
-/* Whether a function has arguments on the stack, which a stub that wraps its calls would move away from it. */
+/* What a function takes on the stack, which a stub that wraps its calls would move away from it. */
 #pragma once
 
 #include "modules/image.h"
@@ -9,7 +9,7 @@ struct stack_args {
 	/* How far above the return address they may reach, by the function's code and all that it jumps to, or
 	 * by its debug information. */
 	uint32_t reach_bytes;
-	bool is_read; /* else the function is not variadic, and one caller speaks for all */
+	bool may_vary; /* else it reads none, so it is not variadic, and one caller speaks for all */
 };
 
 struct stack_args stack_args_of(struct image *image, struct remote_range function);

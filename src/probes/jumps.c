@@ -46,7 +46,7 @@ static struct arch_stub describe_stub(const struct probes *probes, const struct 
 		.inner = spec->inner,
 		.sampled = sampled,
 		.reach_words = MIN(align_up(planned->stack_args.reach_bytes, 8) / 8, RECORDER_ANY_REACH),
-		.may_be_variadic = planned->stack_args.is_read,
+		.may_be_variadic = planned->stack_args.may_vary,
 		// madvise() can make guard pages too.
 		.changes_mappings = spec->changes_mappings || spec->waits == WAIT_IF_WATCHED,
 		.plain = !sampled && !spec->inner && !spec->waits && !spec->waits_at_return &&

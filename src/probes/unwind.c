@@ -219,7 +219,9 @@ static bool learn_in_module(struct unwinder *unwinder, remote_addr pc, bool exac
 	const struct survey *survey = unwinder->client.survey_of(unwinder->client.data, module);
 	if (!exact && arch_is_signal_return(space_read_code, unwinder->space, pc)) {
 		known->role = ROLE_SIGNAL_RETURN;
-		*location = (struct location){ .module = module->module, .address = pc - module->bias };
+		*location = (struct location){ .module = module->module,
+					       .address = pc - module->bias,
+					       .ends_handler = true };
 		return true;
 	}
 	remote_addr address = pc - !exact - module->bias;

@@ -43,8 +43,10 @@ struct recorder_entries {
 /* Probes */
 
 enum { RECORDER_MAX_PROBES = 1 << 12 };
-/** A stub takes no more of its thread's stack than this for a copy of stack arguments. */
-enum { RECORDER_MAX_PASSED_BYTES = 16 << 10, RECORDER_ANY_REACH = (1 << 12) - 1 };
+/** A copy of stack arguments may take as much as a signal's frame would, or a part of what is known to be left.
+ */
+enum { RECORDER_SMALL_COPY_BYTES = 2 << 10, RECORDER_ROOM_FOR_COPY = 4, RECORDER_MAX_COPY_BYTES = 1 << 20 };
+enum { RECORDER_ANY_REACH = (1 << 12) - 1 };
 
 /** What a stub tells the recorder about its probe. */
 union recorder_tag {
@@ -192,7 +194,7 @@ struct recorder_ask {
 
 struct recorder_answer {
 	struct remote_range own_stack; /* readable for as long as the thread lives; empty if not known */
-	uint32_t frame_bytes;          /* readable, and all of the caller's frame, or more than may be passed */
+	uint32_t frame_bytes;          /* readable, and all of the caller's frame, or more than may be copied */
 	uint32_t nested;
 	uint32_t trips; /* the stack has a frame that memspy is looking out for */
 	uint32_t count;
@@ -330,7 +332,7 @@ struct recorder_shared {
 		_Atomic uint64_t key;
 		remote_addr slot;
 	} seats[RECORDER_MAX_SLOTS];
-	_Atomic uint16_t least_frames[RECORDER_MAX_PROBES]; /* 1 + the bytes of its callers' smallest; or 0 */
+	_Atomic uint32_t least_frames[RECORDER_MAX_PROBES]; /* 1 + the bytes of its callers' smallest; or 0 */
 	_Atomic uint16_t hints[1 << RECORDER_HINT_BITS];
 	_Atomic uint64_t stack_pages[1 << RECORDER_STACK_PAGE_BITS];
 	struct recorder_sampling sampling;

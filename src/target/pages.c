@@ -25,7 +25,7 @@ static void add_run(GArray *runs, guint first, struct remote_range range, enum p
 	if (last && last->range.end == range.start && last->state == state)
 		last->range.end = range.end;
 	else
-		g_array_append_vals(runs, &(struct page_run){ range, 0, state }, 1);
+		g_array_append_vals(runs, &(struct page_run){ .range = range, .state = state }, 1);
 }
 
 static bool scan(int pagemap_fd, struct remote_range range, GArray *runs)

@@ -7,7 +7,11 @@ enum page_state { PAGES_ANONYMOUS, PAGES_FILE, PAGES_SWAPPED };
 
 struct page_run {
 	struct remote_range range;
-	uint64_t first_page; /* for the list's user */
+	/* For the list's user. */
+	union {
+		uint64_t first_page;
+		uint64_t source;
+	};
 	uint8_t state;
 };
 

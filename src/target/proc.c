@@ -267,14 +267,10 @@ bool mapping_is_device(const struct mapping *row)
 
 int proc_open_mapped(pid_t tid, const struct mapping *row)
 {
-	// This needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE. A mapped device must not be opened, so look
+	// A mapped device must not be opened, so look
 	// first.
 	g_autofree char *link =
 		g_strdup_printf("/proc/%d/map_files/%lx-%lx", tid, row->range.start, row->range.end);
 	struct stat status;
-	if (stat(link, &status) == 0)
-		return S_ISREG(status.st_mode) ? open(link, O_RDONLY | O_CLOEXEC) : -1;
-	g_auto(descriptor) root = row->deleted ? -1 : proc_open(tid, "root", O_PATH);
-	g_auto(descriptor) fd = root < 0 ? -1 : proc_open_in_root(root, row->path);
-	return fd >= 0 && fstat(fd, &status) == 0 && status.st_ino == row->inode ? g_steal_fd(&fd) : -1;
+	return stat(link, &status) == 0 && S_ISREG(status.st_mode) ? open(link, O_RDONLY | O_CLOEXEC) : -1;
 }

@@ -53,8 +53,8 @@ struct mapping {
 };
 
 bool mapping_is_device(const struct mapping *row);
-/** The regular file that thread @tid has mapped as @row, or -1. Without privileges, it must still have its
- * name. */
+/** The regular file that thread @tid has mapped as @row, or -1. It takes CAP_SYS_ADMIN or
+ * CAP_CHECKPOINT_RESTORE. */
 int proc_open_mapped(pid_t tid, const struct mapping *row);
 
 struct maps {

@@ -193,9 +193,7 @@ void residency_add_source(struct residency *residency, struct page_source source
 		return;
 	g_array_append_val(residency->sources, source);
 	for (guint i = 0; i < runs->len; i++)
-		g_array_index(runs, struct page_run, i) =
-			(struct page_run){ g_array_index(runs, struct page_run, i).range,
-					   residency->sources->len, PAGES_SWAPPED };
+		g_array_index(runs, struct page_run, i).source = residency->sources->len;
 	g_array_append_vals(residency->swapped, runs->data, runs->len);
 	bulk_sort(residency->swapped);
 }
@@ -269,8 +267,8 @@ void residency_read_touched(const struct residency *residency, struct remote_ran
 		return;
 	const struct page_run *run = swapped_from(residency, range.start);
 	struct page_source source =
-		run && run->first_page && range_contains(run->range, range.start)
-			? g_array_index(residency->sources, struct page_source, run->first_page - 1)
+		run && run->source && range_contains(run->range, range.start)
+			? g_array_index(residency->sources, struct page_source, run->source - 1)
 			: (struct page_source){ residency->memory_fd, 0 };
 	[[maybe_unused]] ssize_t got = pread(source.fd, buffer, size_bytes, (off_t)(range.start + source.bias));
 }

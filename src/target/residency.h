@@ -33,7 +33,7 @@ struct residency {
 	struct area *areas; /* one for each of those */
 	struct area sum;
 	GArray *runs;    /* struct page_run, by address: what is resident, with its pages numbered */
-	GArray *swapped; /* the same for what is in swap; @first_page is 0, or 1 + the index of a source */
+	GArray *swapped; /* the same for what is in swap, or else in a @source, counted from 1 */
 	GArray *sources; /* struct page_source */
 	uint64_t page_count;
 	int memory_fd, pagemap_fd;

@@ -1,9 +1,8 @@
 #include "target/shared_pages.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <string.h>
-#include <sys/vfs.h>
+#include <sys/stat.h>
 
 /** What is in RAM is only copied. The rest comes from a disk, or takes fresh pages. */
 enum { MAX_QUICK_BYTES = 1 << 30, MAX_SLOW_BYTES = 16 << 20, MAX_SOURCES = 256 };
@@ -11,6 +10,8 @@ enum { MAX_QUICK_BYTES = 1 << 30, MAX_SLOW_BYTES = 16 << 20, MAX_SOURCES = 256 }
 struct search {
 	struct residency *residency;
 	uint64_t quick_bytes, slow_bytes; /* that are left */
+	bool is_ending;
+	char *locks; /* the text of /proc/locks, once it is needed */
 	pid_t parent;
 	struct maps *parents_maps;
 	GArray *found; /* struct page_run: of the mapping at hand */
@@ -28,7 +29,9 @@ static uint64_t add_absent(struct search *search, struct remote_range range, uin
 		if (size_bytes)
 			g_array_append_vals(
 				search->found,
-				&(struct page_run){ .range = { range.start, range.start + size_bytes } }, 1);
+				&(struct page_run){ .range = { range.start, range.start + size_bytes },
+						    .state = PAGES_SWAPPED },
+				1);
 		*left_bytes -= size_bytes;
 		unread_bytes += absent_bytes - size_bytes;
 		range.start = run ? run->range.end : range.end;
@@ -36,10 +39,38 @@ static uint64_t add_absent(struct search *search, struct remote_range range, uin
 	return unread_bytes;
 }
 
+/** To ask another file system could be to wait for a server, which may be the stopped process. */
+static bool is_in_ram(const struct mapping *row)
+{
+	return g_regex_match_simple("^(/dev/zero|/dev/shm/|/SYSV|/memfd:|\\[anon_shmem:)", row->path,
+				    G_REGEX_RAW, 0);
+}
+
+/** To open a leased file signals its holder, and waits for that to answer. */
+static bool may_be_leased(struct search *search, const struct mapping *row)
+{
+	if (!search->locks && !g_file_get_contents("/proc/locks", &search->locks, NULL, NULL))
+		return true;
+	g_autofree char *pattern = g_strdup_printf("(LEASE|DELEG).*:%lu ", row->inode);
+	return g_regex_match_simple(pattern, search->locks, G_REGEX_RAW, 0);
+}
+
+static int open_file(struct search *search, const struct mapping *row)
+{
+	if (!(search->is_ending || is_in_ram(row)) || may_be_leased(search, row))
+		return -1;
+	pid_t tid = search->residency->tid;
+	g_auto(descriptor) fd = proc_open_mapped(tid, row);
+	g_auto(descriptor) root = fd >= 0 || row->deleted ? -1 : proc_open(tid, "root", O_PATH);
+	if (root >= 0)
+		fd = proc_open_in_root(root, row->path);
+	struct stat status;
+	return fd >= 0 && fstat(fd, &status) == 0 && status.st_ino == row->inode ? g_steal_fd(&fd) : -1;
+}
+
 static uint64_t add_from_file(struct search *search, const struct mapping *row, struct page_source file)
 {
-	struct statfs system;
-	bool is_quick = fstatfs(file.fd, &system) == 0 && system.f_type == TMPFS_MAGIC;
+	bool is_quick = is_in_ram(row);
 	uint64_t unread_bytes = 0;
 	for (remote_addr at = row->range.start; at < row->range.end;) {
 		off_t data = lseek(file.fd, (off_t)(at + file.bias), SEEK_DATA),
@@ -75,17 +106,17 @@ static void add_from_parent(struct search *search, const struct mapping *row)
 		add_absent(search, g_array_index(runs, struct page_run, i).range, &search->quick_bytes);
 }
 
-static uint64_t add_mapping(struct search *search, const struct mapping *row, bool may_bring_in)
+static uint64_t add_mapping(struct search *search, const struct mapping *row)
 {
 	struct residency *residency = search->residency;
 	uint64_t unread_bytes = add_absent(search, row->range, &(uint64_t){ 0 });
 	if (!unread_bytes || residency->sources->len == MAX_SOURCES)
 		return unread_bytes;
 	g_array_set_size(search->found, 0);
-	struct page_source source = { proc_open_mapped(residency->tid, row), row->offset - row->range.start };
+	struct page_source source = { open_file(search, row), row->offset - row->range.start };
 	if (source.fd >= 0) {
 		unread_bytes = add_from_file(search, row, source);
-	} else if (may_bring_in && unread_bytes <= search->slow_bytes) {
+	} else if (search->is_ending && unread_bytes <= search->slow_bytes) {
 		source = (struct page_source){ fcntl(residency->memory_fd, F_DUPFD_CLOEXEC, 0), 0 };
 		unread_bytes = add_absent(search, row->range, &search->slow_bytes);
 	} else if ((source = (struct page_source){ proc_open(search->parent, "mem", O_RDONLY), 0 }).fd >= 0) {
@@ -104,7 +135,7 @@ static int smallest_first(const void *left, const void *right)
 	return (a.end - a.start > b.end - b.start) - (a.end - a.start < b.end - b.start);
 }
 
-uint64_t shared_pages_add(struct residency *residency, bool may_bring_in)
+uint64_t shared_pages_add(struct residency *residency, bool is_ending)
 {
 	const struct maps *list = residency->maps;
 	g_autoptr(GPtrArray) rows = g_ptr_array_new();
@@ -115,12 +146,16 @@ uint64_t shared_pages_add(struct residency *residency, bool may_bring_in)
 			g_ptr_array_add(rows, row);
 	g_ptr_array_sort(rows, smallest_first);
 	g_autoptr(GArray) found = g_array_new(FALSE, FALSE, sizeof(struct page_run));
-	struct search search = { residency,      MAX_QUICK_BYTES,
-				 MAX_SLOW_BYTES, (pid_t)proc_status_number(residency->tid, "PPid"),
-				 NULL,           found };
+	struct search search = { .residency = residency,
+				 .quick_bytes = MAX_QUICK_BYTES,
+				 .slow_bytes = MAX_SLOW_BYTES,
+				 .is_ending = is_ending,
+				 .parent = (pid_t)proc_status_number(residency->tid, "PPid"),
+				 .found = found };
 	uint64_t unread_bytes = 0;
 	for (guint i = 0; i < rows->len; i++)
-		unread_bytes += add_mapping(&search, rows->pdata[i], may_bring_in);
+		unread_bytes += add_mapping(&search, rows->pdata[i]);
 	maps_free(search.parents_maps);
+	g_free(search.locks);
 	return unread_bytes;
 }

@@ -5,6 +5,6 @@
 
 /**
  * Lets residency_touched_from() give those pages of writable mappings too, up to a limit, and returns how many
- * bytes that leaves out which may hold data. With @may_bring_in, a few may be read through the process itself.
+ * bytes that leaves out which may hold data. Only a program that @is_ending waits for a disk, or gains pages.
  */
-uint64_t shared_pages_add(struct residency *residency, bool may_bring_in);
+uint64_t shared_pages_add(struct residency *residency, bool is_ending);

@@ -259,6 +259,21 @@ bool target_accept_program(struct target *target, GError **error)
 	return target_stop(target, error) && check_program(target->pid, target->pid, error);
 }
 
+/** They would stay as zombies that memspy traces, on which a debugger waits for ever. */
+static void reap_ending_threads(struct target *target)
+{
+	BLOCK_CHILD_SIGNAL();
+	g_autoptr(GArray) ending = g_array_new(FALSE, FALSE, sizeof(pid_t));
+	for_each_thread (thread, target)
+		if (thread->state == THREAD_ENDING && thread->tid != target->pid)
+			g_array_append_val(ending, thread->tid);
+	int64_t deadline_us = g_get_monotonic_time() + STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND;
+	struct report report;
+	for (guint i = 0; i < ending->len; i++)
+		if (report_peek(g_array_index(ending, pid_t, i), deadline_us, &report))
+			report_answer(&report);
+}
+
 void target_detach(struct target *target)
 {
 	if (target->state == TARGET_DETACHED || target->state == TARGET_ENDED)
@@ -278,6 +293,7 @@ void target_detach(struct target *target)
 			break;
 	}
 	end_pause(target);
+	reap_ending_threads(target);
 	for_each_thread (thread, target) {
 		if (thread->state == THREAD_ENDING)
 			continue;

@@ -248,6 +248,7 @@ TEST(shared_memory_that_is_not_mapped_in_is_read_or_owned_up_to)
 	open_up_for_nobody(build("fixtures/heir.c", PUPPET_BUILD));
 	FINISH(heir_start("anonymous"), 0);
 	FINISH(heir_start("file drop"), 0);
+	FINISH(heir_start("file lease"), 0);
 	assert_contains(strstr(FINISH(heir_start("drop"), 23)->err->str, "FAIL"),
 			"256.0 MiB of shared memory was not read");
 	require("cat /proc/$$/map_files/* >/dev/null", "the right to open a process's mapped files");

@@ -35,11 +35,12 @@ TEST(arguments_on_the_stack_reach_their_function)
 					      "cc -mcmodel=large -fPIE -pie",
 					      "musl-gcc",
 					      "clang-22 -std=gnu23 -g" };
-	static const char *const functions[][2] = { { "wide_direct", "size" },
-						    { "wide_indirect", "size,_,_,_,_,_,_,_" },
-						    { "wide_value", "size" },
-						    { "wide_variadic", "size,_" },
-						    { "wide_realigned", "size" } };
+	static const char *const functions[][2] = {
+		{ "wide_direct", "size" },   { "wide_indirect", "size,_,_,_,_,_,_,_" },
+		{ "wide_value", "size" },    { "wide_indexed", "size" },
+		{ "wide_cold", "size" },     { "wide_variadic", "size,_" },
+		{ "wide_realigned", "size" }
+	};
 	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
 		for (size_t k = 0; k < G_N_ELEMENTS(functions); k++) {
 			FINISH(MEMSPY_RUN(text_of("--pool=alloc=%s(%s)", functions[k][0], functions[k][1]),
@@ -53,16 +54,20 @@ TEST(arguments_on_the_stack_reach_their_function)
 	assert_int_equal(live_bytes_in("wide_foreign", "call_wide"), 3 * 48);
 }
 
-TEST(a_large_frame_is_passed_in_part_only_if_that_is_known_to_be_enough)
+TEST(a_large_frame_is_copied_only_where_there_is_room)
 {
-	FINISH(MEMSPY_RUN("--pool=alloc=wide_direct(size) alloc=wide_indirect(size) alloc=carve(size)",
-			  relay_path("cc"), "large"),
+	const char *relay = relay_path("cc"), *small = "160000", *large = "1000000";
+	FINISH(MEMSPY_RUN("--pool=alloc=wide_direct(size) alloc=wide_indirect(size) alloc=carve(size)", relay,
+			  small),
 	       0);
-	assert_int_equal(live_bytes_in("wide_direct", "call_from_large_frame"), 2 * 48);
-	struct process *spy =
-		FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", relay_path("cc"), "large"), 125);
+	assert_int_equal(live_bytes_in("wide_direct", "call_from_large_frame"), 4 * 48);
+	FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", relay, large), 0);
+	assert_int_equal(live_bytes_in("wide_variadic", "call_from_large_frame"), 2 * 48);
+	struct process *spy = FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", "--follow", "sh", "-c",
+						text_of("'%s' %s; echo $?", relay, small)),
+				     125);
 	assert_contains(spy->err->str, "wide_variadic may take arguments on the stack");
-	assert_lacks(spy->out->str, "FAIL");
+	assert_string_equal(spy->out->str, "0\n");
 	assert_refusal(MEMSPY_RUN("--pool=alloc=wide(_,_,_,_,_,_,size)", relay_path("cc")), 125,
 		       "among its first 6");
 }
@@ -164,7 +169,7 @@ int main(void)
 	const struct CMUnitTest cases[] = {
 		CASE(a_function_whose_arguments_have_moved_is_refused),
 		CASES_FOR_BOTH_PROBES(arguments_on_the_stack_reach_their_function),
-		CASE(a_large_frame_is_passed_in_part_only_if_that_is_known_to_be_enough),
+		CASE(a_large_frame_is_copied_only_where_there_is_room),
 		CASE(a_function_may_end_in_one_that_has_only_register_arguments),
 		CASES_FOR_BOTH_PROBES(stack_arguments_go_with_exceptions_and_coroutines),
 		CASE(a_call_with_copied_arguments_outlives_memspy),

@@ -62,6 +62,16 @@ TEST(an_unknown_function_is_refused_with_near_matches)
 			"was not measured");
 }
 
+TEST(a_signal_handlers_calls_are_no_part_of_those_that_it_interrupts)
+{
+	FINISH(MEMSPY_RUN("--pool=alloc=carve(size) realloc=fail_to_resize(ptr,size)",
+			  build("fixtures/meddler.c", PUPPET_BUILD)),
+	       0);
+	json_t *report = REPORT("--heap=carve", RECORDING);
+	assert_int_equal(total_in(report, "meddle", "live_bytes"), 2 * 16);
+	assert_int_equal(total_in(report, "main", "live_bytes"), 100);
+}
+
 TEST(nginx_frees_a_requests_pieces_with_its_pool)
 {
 	const char *nginx = text_of("%s/usr/sbin/nginx", getenv("TEST_TOOLS"));
@@ -197,6 +207,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(budgets_hold_for_pools),
 		CASES_FOR_BOTH_PROBES(a_function_may_be_given_by_its_place),
 		CASE(an_unknown_function_is_refused_with_near_matches),
+		CASES_FOR_BOTH_PROBES(a_signal_handlers_calls_are_no_part_of_those_that_it_interrupts),
 		CASES_FOR_BOTH_PROBES(nginx_frees_a_requests_pieces_with_its_pool),
 		CASES_FOR_BOTH_PROBES(every_role_and_argument_is_followed_by_symbol),
 		CASES_FOR_BOTH_PROBES(every_role_is_found_by_its_demangled_name),

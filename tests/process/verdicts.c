@@ -143,6 +143,19 @@ TEST(gdb_is_started_on_request)
 	process_expect(spy, "exited normally");
 }
 
+TEST(gdb_finds_no_thread_that_is_still_traced)
+{
+	file_write("gdb", "#!/bin/sh\ngrep -h TracerPid /proc/$2/task/*/status | sort -u\nkill -KILL $2\n");
+	FINISH(START("chmod", "+x", "gdb"), 0);
+	for (int i = 0; i < 20; i++)
+		assert_string_equal(
+			FINISH(SHELL("PATH=$PWD:$PATH \"$MEMSPY\" run --stop-when='size>=64M' --gdb '%s'",
+				     build("fixtures/hatcher.c", PUPPET_BUILD)),
+			       0)
+				->out->str,
+			"TracerPid:\t0\n");
+}
+
 /** Only jump probes lose events: at a breakpoint, the target waits. */
 TEST(lost_events_give_no_verdict)
 {
@@ -271,6 +284,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(each_condition_stops_in_its_call),
 		CASES_FOR_BOTH_PROBES(the_printed_gdb_command_shows_the_caller_and_continues),
 		CASES_FOR_BOTH_PROBES(gdb_is_started_on_request),
+		CASE(gdb_finds_no_thread_that_is_still_traced),
 		CASE(lost_events_give_no_verdict),
 		CASES_FOR_BOTH_PROBES(a_scan_that_may_miss_leaks_gives_no_verdict),
 		CASES_FOR_BOTH_PROBES(a_purge_by_jemalloc_stops_in_its_call),

@@ -121,25 +121,38 @@ bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return
 	return path_zeroes(code, return_address, 0);
 }
 
+static bool is_frame_register(ZydisRegister reg)
+{
+	return reg == ZYDIS_REGISTER_RSP || reg == ZYDIS_REGISTER_RBP;
+}
+
+static int dwarf_number(ZydisRegister frame_register)
+{
+	return frame_register == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP;
+}
+
 void arch_visit_frame_operands(const struct arch_code *code,
 			       void (*visit)(void *data, struct arch_frame_operand operand), void *data)
 {
 	struct instruction instruction;
 	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
 	     at = instruction.next) {
+		if (writes(&instruction, ZYDIS_REGISTER_RSP))
+			continue;
 		for (size_t i = 0; i < instruction.info.operand_count_visible; i++) {
 			const ZydisDecodedOperand *operand = &instruction.operands[i];
-			if (operand->type != ZYDIS_OPERAND_TYPE_MEMORY ||
-			    (operand->mem.base != ZYDIS_REGISTER_RSP &&
-			     operand->mem.base != ZYDIS_REGISTER_RBP))
-				continue;
 			bool is_direct = operand->mem.type == ZYDIS_MEMOP_TYPE_MEM &&
 					 operand->mem.index == ZYDIS_REGISTER_NONE;
-			visit(data,
-			      (struct arch_frame_operand){
-				      at,
-				      operand->mem.base == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP,
-				      operand->mem.disp.value, is_direct ? operand->size / 8U : 0 });
+			if (operand->type == ZYDIS_OPERAND_TYPE_MEMORY && is_frame_register(operand->mem.base))
+				visit(data, (struct arch_frame_operand){ at, dwarf_number(operand->mem.base),
+									 operand->mem.disp.value,
+									 is_direct ? operand->size / 8U : 0 });
+			// Behind the copy that sets up a frame pointer, the frame no longer goes by the stack
+			// pointer.
+			else if (operand->type == ZYDIS_OPERAND_TYPE_REGISTER && i > 0 &&
+				 is_frame_register(operand->reg.value))
+				visit(data, (struct arch_frame_operand){
+						    instruction.next, dwarf_number(operand->reg.value), 0, 0 });
 		}
 	}
 }
@@ -151,37 +164,17 @@ static bool replaces_return_address(const struct instruction *instruction)
 	       to->mem.base == ZYDIS_REGISTER_RSP && to->mem.disp.value == 0;
 }
 
-/** A switch loads an entry of its table, and adds the table's address. Follows the register that has the sum or
- * the entry. */
-static ZydisRegister follow_table_entry(const struct instruction *instruction, ZydisRegister entry)
-{
-	const ZydisDecodedOperand *to = &instruction->operands[0], *from = &instruction->operands[1];
-	if (instruction->info.mnemonic == ZYDIS_MNEMONIC_MOVSXD && from->type == ZYDIS_OPERAND_TYPE_MEMORY &&
-	    from->mem.scale == sizeof(int32_t))
-		return to->reg.value;
-	if (instruction->info.mnemonic == ZYDIS_MNEMONIC_ADD && to->type == ZYDIS_OPERAND_TYPE_REGISTER &&
-	    from->type == ZYDIS_OPERAND_TYPE_REGISTER && (to->reg.value == entry || from->reg.value == entry))
-		return to->reg.value;
-	return writes(instruction, entry) || instruction_ends_flow(instruction) ? ZYDIS_REGISTER_NONE : entry;
-}
-
 void arch_visit_exits(const struct arch_code *code,
 		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data)
 {
 	struct instruction instruction, last = {};
-	ZydisRegister entry = ZYDIS_REGISTER_NONE;
 	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
-	     at = instruction.next, last = instruction, entry = follow_table_entry(&instruction, entry)) {
+	     at = instruction.next, last = instruction) {
 		ZydisInstructionCategory category = instruction.info.meta.category;
-		const ZydisDecodedOperand *to = &instruction.operands[0];
-		// A retpoline is an indirect jump, made with the stack as it is at the start.
-		if (category == ZYDIS_CATEGORY_RET && replaces_return_address(&last) &&
-		    !visit(data, code->address, 0))
+		// A retpoline is an indirect jump.
+		if (category == ZYDIS_CATEGORY_RET && replaces_return_address(&last) && !visit(data, at, 0))
 			return;
-		bool stays = instruction.target ? instruction.target - code->address < code->size_bytes
-						: to->type == ZYDIS_OPERAND_TYPE_REGISTER &&
-							  last.info.mnemonic == ZYDIS_MNEMONIC_ADD &&
-							  to->reg.value == entry;
+		bool stays = instruction.target && instruction.target - code->address < code->size_bytes;
 		if ((category == ZYDIS_CATEGORY_UNCOND_BR || category == ZYDIS_CATEGORY_COND_BR) && !stays &&
 		    !visit(data, at, instruction.target))
 			return;
