@@ -147,7 +147,7 @@ TEST(gdb_finds_no_thread_that_is_still_traced)
 {
 	file_write("gdb", "#!/bin/sh\ngrep -h TracerPid /proc/$2/task/*/status | sort -u\nkill -KILL $2\n");
 	FINISH(START("chmod", "+x", "gdb"), 0);
-	for (int i = 0; i < 20; i++)
+	for (int i = 0; i < 60; i++)
 		assert_string_equal(
 			FINISH(SHELL("PATH=$PWD:$PATH \"$MEMSPY\" run --stop-when='size>=64M' --gdb '%s'",
 				     build("fixtures/hatcher.c", PUPPET_BUILD)),
