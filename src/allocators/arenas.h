@@ -173,7 +173,9 @@ struct reading {
 	bool missed_heaps;            /* any anonymous memory may be the allocator's */
 	struct block_list *blocks;    /* NULL unless somebody wants them */
 	struct glibc_bins *late_bins; /* if not NULL, long fast bins are left to this, and count as live */
-	GArray *gaps; /* struct remote_range: within an arena's extents, but the program's own */
+	const GArray
+		*skipped; /* struct remote_range: heaps within one of these count as live, unread; or NULL */
+	GArray *gaps;     /* struct remote_range: within an arena's extents, but the program's own */
 	memory_room room;
 };
 

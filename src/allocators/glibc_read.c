@@ -182,6 +182,16 @@ static void walk_rows(struct survey_of_glibc *survey, const struct arena *arena,
 	g_array_set_size(survey->rows, 0);
 }
 
+static bool is_skipped(const struct reading *reading, struct remote_range heap)
+{
+	for (guint i = 0; reading->skipped && i < reading->skipped->len; i++) {
+		const struct remote_range known = g_array_index(reading->skipped, struct remote_range, i);
+		if (known.start <= heap.start && heap.end <= known.end)
+			return true;
+	}
+	return false;
+}
+
 static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row, struct remote_range heap,
 		     uint64_t reserved_bytes)
 {
@@ -191,7 +201,10 @@ static void add_heap(struct survey_of_glibc *survey, const struct chunk_row *row
 	arena_add_extent(arena, heap, STATE_HEAP);
 	arena_claim(survey->reading, arena, (struct remote_range){ heap.start, row->range.start },
 		    ROW_METADATA);
-	g_array_append_vals(survey->rows, row, 1);
+	if (is_skipped(survey->reading, row->range))
+		arena_claim(survey->reading, arena, row->range, ROW_LIVE);
+	else
+		g_array_append_vals(survey->rows, row, 1);
 }
 
 static void add_main_piece(struct survey_of_glibc *survey, struct chunk_row row, struct remote_range piece)
@@ -300,7 +313,7 @@ static void read_arena(struct survey_of_glibc *survey, remote_addr address, int3
 	}
 	// 2.43 has none.
 	remote_addr fast_bins = last_bin + (uint64_t)FAST_FROM_LAST_BIN;
-	walk_rows(survey, arena, fast_bins > address ? fast_bins : 0);
+	walk_rows(survey, arena, fast_bins > address && survey->rows->len ? fast_bins : 0);
 	survey->reading->missed_heaps |=
 		survey->reading->partial && (uint64_t)arena->figures[ARENA_COMMITTED] < tail.system_bytes;
 }

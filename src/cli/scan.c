@@ -270,11 +270,7 @@ json_t *scan_judge(struct scan *scan)
 	} else if (!facts && !session->leaks) {
 		facts = json_pack("{ss}", "failure", "the process called exec meanwhile");
 	}
-	// A running process must not wait for this.
-	if (scan->census && scan->moment == SCAN_ENDING)
-		inspection_finish(session, scan->census);
-	else
-		census_free(scan->census);
+	census_free(scan->census);
 	session->screen.next_ms = 0;
 	g_clear_error(&scan->failure);
 	g_free(scan);

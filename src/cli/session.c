@@ -80,10 +80,9 @@ static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, 
 	session_drain(session, true);
 	lookout_settle(session->lookout, 0, true);
 	outlets_take_sample(session);
+	inspect_now(session);
 	if (session->workshop->options->leaks)
 		scan_conclude(scan_read(session, SCAN_ENDING, NULL));
-	if (!facts_get(session->leaks, "lost_bytes") || !session->workshop->options->leaks)
-		inspect_now(session);
 }
 
 /** Jump probes need no tracer, and a child that is not followed should not be touched. */

@@ -6,6 +6,7 @@
 
 enum { MAX_MAPPINGS = 200, CONTROL_BLOCK_SEARCH_BYTES = 2 * ARCH_PAGE_BYTES };
 
+#define LAST_SEEN(census) g_array_index((census)->seen, struct remote_range, (census)->seen->len - 1)
 #define TENANT(census, index) (&g_array_index((census)->tenants, struct tenant, index))
 
 static bool is_readable(const struct tenant *tenant)
@@ -35,6 +36,7 @@ struct census *census_new(const struct target *target, const struct lookout *loo
 	self->has_background_thread = lookout_lost_background_thread(lookout);
 	self->own = probes ? probes_mappings(probes) : g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->unread = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
+	self->seen = g_array_new(FALSE, FALSE, sizeof(struct remote_range));
 	self->stacks = g_array_new(FALSE, FALSE, sizeof(struct thread_stack));
 	self->mappings = g_array_new(FALSE, FALSE, sizeof(struct census_mapping));
 	g_array_set_clear_func(self->mappings, mapping_clear);
@@ -48,6 +50,10 @@ struct census *census_new(const struct target *target, const struct lookout *loo
 		const struct owned_range *mapped = g_tree_node_key(node);
 		if (!has_readable(self, ((const struct arena_history *)mapped->owner)->allocator))
 			g_array_append_val(self->unread, mapped->range);
+		else if (self->seen->len && LAST_SEEN(self).end == mapped->range.start)
+			LAST_SEEN(self).end = mapped->range.end;
+		else
+			g_array_append_val(self->seen, mapped->range);
 	}
 	return self;
 }
@@ -58,7 +64,7 @@ void census_free(struct census *self)
 		return;
 	tally_clear(&self->reading.tally);
 	residency_free(self->residency);
-	GArray *arrays[] = { self->tenants, self->own,      self->unread,
+	GArray *arrays[] = { self->tenants, self->own,      self->unread,      self->seen,
 			     self->stacks,  self->mappings, self->reading.gaps };
 	for (size_t i = 0; i < G_N_ELEMENTS(arrays); i++)
 		g_array_unref(arrays[i]);

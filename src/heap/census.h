@@ -20,6 +20,7 @@ struct census {
 	GArray *tenants;
 	GArray *own;              /* struct remote_range: memspy's mappings */
 	GArray *unread;           /* the same of allocators that have no reader, as far as they are known */
+	GArray *seen;             /* the same of those that have one, with neighbours joined */
 	bool knows_all_blocks;    /* memspy has seen each block made, and each mapping of an allocator */
 	bool counts_older_blocks; /* there are blocks from before the attach, and memspy knows all others */
 	uint64_t taken_ms;

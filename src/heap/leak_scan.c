@@ -207,12 +207,11 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *thr
 {
 	struct census *taken = scan->census;
 	scan->sealed_ms = heap_seal(heap);
-	// The last census goes into the ledger too.
-	if (scan->moment != SCAN_ENDING)
-		taken->reading.late_bins = scan->bins = glibc_bins_new(taken->residency, scan->graph.room);
+	taken->reading.late_bins = scan->bins = glibc_bins_new(taken->residency, scan->graph.room);
+	// What glibc was seen to take holds no memory of the program's own, and its blocks are all tracked.
+	taken->reading.skipped = taken->knows_all_blocks ? taken->seen : NULL;
 	leak_scan_find_blocks(scan, heap);
-	taken->reading.late_bins = NULL;
-	if (scan->bins && (taken->knows_all_blocks || glibc_bins_are_empty(scan->bins)))
+	if (taken->knows_all_blocks || glibc_bins_are_empty(scan->bins))
 		g_clear_pointer(&scan->bins, glibc_bins_free);
 	if (!taken->succeeded)
 		return fail(error, ERROR_FAILED, "the process's memory could not be read");
