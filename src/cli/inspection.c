@@ -89,9 +89,11 @@ bool inspection_step(struct session *session)
 	return false;
 }
 
-void inspection_finish(struct session *session, struct census *census)
+void inspection_do_now(struct session *session)
 {
+	struct census *census = inspection_new_census(session);
 	inspection_cancel(session);
+	census_take(census);
 	session->inspection.census = census;
 	session->inspection.is_taken = true;
 	while (inspection_step(session))

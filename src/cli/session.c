@@ -46,14 +46,6 @@ struct snapshot *session_excerpt(const struct session *session, const GArray *id
 		draft_excerpt(session->workshop->catalog, session->heap, session->last_facts, ids));
 }
 
-static void inspect_now(struct session *session)
-{
-	struct census *census = inspection_new_census(session);
-	inspection_cancel(session);
-	census_take(census);
-	inspection_finish(session, census);
-}
-
 static void on_thread_pointer_shared(void *data)
 {
 	const struct session *session = data;
@@ -80,7 +72,7 @@ static void on_thread_ends(void *data, pid_t tid, const struct arch_regs *regs, 
 	session_drain(session, true);
 	lookout_settle(session->lookout, 0, true);
 	outlets_take_sample(session);
-	inspect_now(session);
+	inspection_do_now(session);
 	if (session->workshop->options->leaks)
 		scan_conclude(scan_read(session, SCAN_ENDING, NULL));
 }
@@ -531,7 +523,7 @@ void session_end(struct session *session, GError *failure)
 	if (session->probes && target_state(session->target) == TARGET_DETACHED && !session->failure) {
 		say_progress("Reading the arenas");
 		session_drain(session, true);
-		inspect_now(session);
+		inspection_do_now(session);
 	}
 	retire_probes(session);
 	if (!session->record.file && session->inspection.facts && !session->failure &&

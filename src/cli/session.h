@@ -154,8 +154,8 @@ struct census *inspection_new_census(struct session *session);
 void inspection_start(struct session *session, uint64_t now_ms);
 /** Returns whether it has work for this thread still. */
 bool inspection_step(struct session *session);
-/** Takes @census, which has been taken, and finishes it at once. */
-void inspection_finish(struct session *session, struct census *census);
+/** A whole one, on this thread, in place of any that is under way. */
+void inspection_do_now(struct session *session);
 /** Waits for any that is under way, and drops it. */
 void inspection_cancel(struct session *session);
 
