@@ -158,7 +158,7 @@ void glibc_bins_collect(void *data, unsigned share_index, struct remote_range pa
 			continue;
 		struct link *links =
 			segment_reserve(&share->links, (share->count + PAGE_PLACES) * sizeof *links);
-		size_t count = collect_page(bins, at, words + (at - pages.start) / sizeof *words,
+		size_t count = collect_page(bins, at, &words[(at - pages.start) / sizeof *words],
 					    at == pages.start, links + share->count);
 		*page = (struct page_links){ (uint32_t)share->count, (uint16_t)count, (uint16_t)share_index };
 		share->count += count;

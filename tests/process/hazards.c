@@ -34,15 +34,15 @@ TEST(a_blocked_transfer_is_not_cut_short)
 TEST(a_target_that_stops_being_dumpable_survives)
 {
 	open_up_for_nobody(hazards_path());
-	struct process *spy =
-		puppet_ready(START(NOBODY, "./memspy", "run", "--batch", probes_option(), "./hazards", "hide"));
+	struct process *spy = puppet_ready(
+		START(AS_NOBODY, "./memspy", "run", "--batch", probes_option(), "./hazards", "hide"));
 	bring_about(spy);
 	process_send(spy, "");
 	process_finish(spy);
 	assert_contains(spy->out->str, "survived");
 
-	struct process *target = puppet_ready(START(NOBODY, "./hazards", "hide"));
-	spy = START(NOBODY, "./memspy", "attach", probes_option(), text_of("%d", target->pid));
+	struct process *target = puppet_ready(START(AS_NOBODY, "./hazards", "hide"));
+	spy = START(AS_NOBODY, "./memspy", "attach", probes_option(), text_of("%d", target->pid));
 	if (!process_await_error(spy, "memspy: attached"))
 		skip();
 	bring_about(target);
@@ -56,9 +56,10 @@ TEST(a_setuid_child_keeps_its_privilege)
 	open_up_for_nobody(hazards_path());
 	FINISH(SHELL("chmod u+s hazards"), 0);
 	require("setpriv --reuid=65534 ./hazards none | grep -q 'user 0'", "a file system that honours setuid");
-	struct process *spy = START(NOBODY, "./memspy", "run", "--batch", "sh", "-c", "./hazards none; true");
+	struct process *spy =
+		START(AS_NOBODY, "./memspy", "run", "--batch", "sh", "-c", "./hazards none; true");
 	assert_contains(FINISH(spy, 0)->out->str, "survived as user 0");
-	assert_refusal(START(NOBODY, "./memspy", "run", "--batch", "./hazards", "none"), 125, "set-user-ID");
+	assert_refusal(START(AS_NOBODY, "./memspy", "run", "--batch", "./hazards", "none"), 125, "set-user-ID");
 }
 
 TEST(a_thread_in_vfork_is_left_alone)

@@ -240,7 +240,7 @@ TEST(a_reaped_threads_result_is_lost_and_shared_memory_is_a_root)
 
 static struct process *heir_start(const char *how)
 {
-	return START(NOBODY, "./memspy", "run", probes_option(), "--max-leak=0", "./heir", how);
+	return START(AS_NOBODY, "./memspy", "run", probes_option(), "--max-leak=0", "./heir", how);
 }
 
 TEST(shared_memory_that_is_not_mapped_in_is_read_or_owned_up_to)

@@ -5,7 +5,7 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
-#define AS_NOBODY "setpriv --reuid=65534 --regid=65534 --clear-groups "
+#define NOBODY "setpriv --reuid=65534 --regid=65534 --clear-groups "
 
 static int64_t line_of_mark(const char *name)
 {
@@ -208,10 +208,10 @@ TEST(files_that_were_replaced_on_disk_are_not_mistaken)
 
 TEST(without_root_a_deleted_library_is_read_from_memory)
 {
-	require(AS_NOBODY "true && ! grep -qs '[123]' /proc/sys/kernel/yama/ptrace_scope",
+	require(NOBODY "true && ! grep -qs '[123]' /proc/sys/kernel/yama/ptrace_scope",
 		"root, and Yama to be off");
-	struct process *puppet = start_and_replace(AS_NOBODY);
-	struct process *spy = SHELL("exec " AS_NOBODY "./memspy attach -o " RECORDING " %d", puppet->pid);
+	struct process *puppet = start_and_replace(NOBODY);
+	struct process *spy = SHELL("exec " NOBODY "./memspy attach -o " RECORDING " %d", puppet->pid);
 	assert_true(process_await_error(spy, "memspy: attached"));
 	assert_has_line(leaking_frame(spy, puppet));
 	puppet_assert_unharmed(puppet);

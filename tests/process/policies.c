@@ -32,12 +32,6 @@ static void require_reading_filters(void)
 }
 
 /** Copies what another user must be able to run into this test's folder. */
-static void open_up_for_nobody(void)
-{
-	require(NOBODY "true", "root");
-	FINISH(SHELL("cp \"$MEMSPY\" '%s' . && chmod 777 .", puppet_path()), 0);
-}
-
 TEST(a_filter_that_forbids_what_is_needed_is_named)
 {
 	require_reading_filters();
@@ -126,7 +120,7 @@ TEST(another_tracer_is_named)
 
 TEST(another_users_process_is_for_root_alone)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(puppet_path());
 	struct process *ours = puppet_start(puppet_path()),
 		       *theirs = puppet_ready(SHELL("exec " NOBODY "./puppet"));
 	assert_refusal(SHELL(NOBODY "./memspy attach %d", ours->pid), 125, "belongs to another user (uid 0)");
@@ -136,7 +130,7 @@ TEST(another_users_process_is_for_root_alone)
 
 TEST(without_root)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(puppet_path());
 	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope",
 		"Yama to be off");
 	struct process *puppet = puppet_ready(SHELL("exec " NOBODY "./puppet"));
@@ -150,7 +144,7 @@ TEST(without_root)
 
 TEST(a_filter_that_cannot_be_read_is_not_risked)
 {
-	open_up_for_nobody();
+	open_up_for_nobody(puppet_path());
 	require("[ ! -e /proc/sys/kernel/yama/ptrace_scope ] || grep -q 0 /proc/sys/kernel/yama/ptrace_scope",
 		"Yama to be off");
 	struct process *puppet = puppet_ready(SHELL("exec " NOBODY "./puppet"));
@@ -162,7 +156,7 @@ TEST(a_filter_that_cannot_be_read_is_not_risked)
 TEST(yama_is_named)
 {
 	require("unshare -m true", "CAP_SYS_ADMIN");
-	open_up_for_nobody();
+	open_up_for_nobody(puppet_path());
 	// A stand-in for the setting, in a mount namespace of its own; what refuses is a capability that only the target has.
 	struct process *puppet =
 		puppet_ready(SHELL("exec " NOBODY "--inh-caps=+kill --ambient-caps=+kill ./puppet"));

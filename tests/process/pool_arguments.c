@@ -156,11 +156,10 @@ TEST(a_stop_inside_a_call_with_copied_arguments_can_go_on)
 
 TEST(sqlites_functions_are_followed_as_debian_has_built_them)
 {
-	FINISH(MEMSPY_RUN("--pool=alloc=sqlite3_malloc(size) alloc=sqlite3_malloc64(size) "
-			  "realloc=sqlite3_realloc(ptr,size) "
-			  "realloc=sqlite3_realloc64(ptr,size) free=sqlite3_free(ptr)",
-			  "sqlite3", ":memory:", "select 1"),
-	       0);
+	const char *pool =
+		"--pool=alloc=sqlite3_malloc(size) alloc=sqlite3_malloc64(size) "
+		"realloc=sqlite3_realloc(ptr,size) realloc=sqlite3_realloc64(ptr,size) free=sqlite3_free(ptr)";
+	FINISH(MEMSPY_RUN(pool, "sqlite3", ":memory:", "select 1"), 0);
 	assert_true(number_at(REPORT(RECORDING), "heaps.sqlite3_malloc.calls") > 10);
 }
 

@@ -121,8 +121,8 @@ struct process *puppet_ready(struct process *process);
 struct process *memspy_attach(pid_t pid, const char *option);
 /** Detaches as Ctrl-C would. */
 void memspy_detach(struct process *spy);
-#define NOBODY "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
-/** Copies memspy and @program to where NOBODY can run them, or skips the test. */
+#define AS_NOBODY "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+/** Copies memspy and @program to where that user can run them, or skips the test. */
 void open_up_for_nobody(const char *program);
 /** A library to preload into memspy: see fixtures/saboteur.c. */
 const char *saboteur_path(void);

@@ -66,7 +66,7 @@ static void collect(struct glibc_bins *bins, const int *next, bool are_plain)
 	for (remote_addr at = HEAP; at < HEAP + HEAP_BYTES; at += ARCH_PAGE_BYTES)
 		glibc_bins_collect(bins, at / ARCH_PAGE_BYTES % SHARES,
 				   (struct remote_range){ at, at + ARCH_PAGE_BYTES },
-				   words + (at - HEAP) / sizeof *words);
+				   &words[(at - HEAP) / sizeof *words]);
 }
 
 TEST(walkers_find_what_one_walk_would)
