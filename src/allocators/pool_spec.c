@@ -62,6 +62,15 @@ static bool parse_parameters(const char *list, const struct role *role, uint8_t 
 	return true;
 }
 
+/** With blanks around its types as a demangler has them. */
+static char *respaced(const char *name)
+{
+	g_auto(GStrv) types = g_regex_split_simple("\\s*,\\s*", name, G_REGEX_RAW, 0);
+	g_autofree char *listed = g_strjoinv(", ", types);
+	g_auto(GStrv) parts = g_regex_split_simple("(?<=\\()\\s+|\\s+(?=[*&)])", listed, G_REGEX_RAW, 0);
+	return g_strjoinv("", parts);
+}
+
 /** "module+0x1f0", "module:name" or "name", which may have "::" in it. */
 static void parse_name(struct pool_function *function)
 {
@@ -72,9 +81,9 @@ static void parse_name(struct pool_function *function)
 		function->module = g_strndup(text, (size_t)(plus - text));
 	} else if (colon && colon > text && colon[1] != ':') {
 		function->module = g_strndup(text, (size_t)(colon - text));
-		function->name = g_strdup(colon + 1);
+		function->name = respaced(colon + 1);
 	} else {
-		function->name = g_strdup(text);
+		function->name = respaced(text);
 	}
 }
 

@@ -264,12 +264,17 @@ struct arch_frame_operand {
 	int base;
 	int64_t offset;
 	uint32_t size_bytes; /* 0 if it is indexed, or its address is taken */
+	bool is_indexed;
 };
 void arch_visit_frame_operands(const struct arch_code *code,
 			       void (*visit)(void *data, struct arch_frame_operand operand), void *data);
-/** Calls @visit, until it is false, for each jump that may leave @code. @target is 0 for an indirect one. */
-void arch_visit_exits(const struct arch_code *code,
-		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data);
+struct arch_exit {
+	remote_addr pc, target; /* @target is 0 for an indirect jump */
+	bool is_switch;
+};
+/** Calls @visit, until it is false, for each jump that may leave @code. */
+void arch_visit_exits(const struct arch_code *code, bool (*visit)(void *data, struct arch_exit exit),
+		      void *data);
 /** If @code only jumps through a pointer at a fixed address, as a PLT entry does, that address; else 0. */
 remote_addr arch_slot_jumped_through(const struct arch_code *code);
 /** Whether an ELF relocation of this type fills a slot of the GOT with a symbol's address. */

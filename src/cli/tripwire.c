@@ -95,11 +95,12 @@ void tripwire_report(struct session *session)
 char *tripwire_gdb_command(pid_t pid, pid_t tid)
 {
 	// Once gdb holds the process the stop can be lifted; `continue` would meet it again otherwise.
+	// It cannot attach to a first thread that has ended.
 	GString *command = g_string_new(NULL);
 	g_string_printf(
 		command,
-		"gdb -p %d -ex 'handle SIGCONT SIGSTOP nostop noprint nopass' -ex 'shell kill -CONT %d'", pid,
-		pid);
+		"gdb -p %d -ex 'handle SIGCONT SIGSTOP nostop noprint nopass' -ex 'shell kill -CONT %d'",
+		proc_has_ended(pid) ? tid : pid, pid);
 	if (tid != pid)
 		g_string_append_printf(command,
 				       " -ex 'python [t.switch() for t in gdb.selected_inferior().threads() if "

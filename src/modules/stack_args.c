@@ -4,6 +4,8 @@
 #include "modules/debug_info.h"
 
 enum { MAX_FOLLOWED_FUNCTIONS = 256, LINKAGE_STUB_BYTES = 16 };
+/** For code that hardly ever leads to an argument, and then to a near one. */
+enum { UNLIKELY_BYTES = 1 << 10 };
 
 /** A slot of the GOT. */
 struct import {
@@ -17,7 +19,7 @@ struct search {
 	GArray *imports;
 	GArray *functions; /* struct remote_range: the first, and those that jumps lead to */
 	struct stack_args found;
-	bool is_in_doubt; /* they may reach further than @found says */
+	uint32_t doubted_bytes; /* how far they may reach in ways that @found does not show */
 };
 
 /** What allocators commonly end in, and whose code is in another module or is chosen at run time. */
@@ -88,12 +90,28 @@ static bool follow_slot(struct search *search, remote_addr slot)
 	return false;
 }
 
-static bool look_at_jump(void *data, remote_addr pc, remote_addr target)
+static void doubt(struct search *search, uint32_t size_bytes)
+{
+	search->doubted_bytes = MAX(search->doubted_bytes, size_bytes);
+}
+
+/** A jump that is made with a frame still on the stack is no tail call. */
+static bool has_frame(struct image *image, remote_addr pc)
+{
+	struct frame_rule rule = cfi_rule(image, pc);
+	return rule.shape == FRAME_PLAIN &&
+	       (rule.cfa_register != ARCH_DWARF_SP || rule.cfa_offset != sizeof(remote_addr));
+}
+
+static bool look_at_jump(void *data, struct arch_exit jump)
 {
 	struct search *search = data;
-	remote_addr slot = slot_at(search->image, target ? target : pc);
-	// A switch may lead to a part of the function that lies elsewhere.
-	search->is_in_doubt |= !(slot ? follow_slot(search, slot) : target && follow(search, target));
+	remote_addr slot = slot_at(search->image, jump.target ? jump.target : jump.pc);
+	// A switch may lead to a cold part of the function, which lies elsewhere.
+	if (!slot && !jump.target && (jump.is_switch || has_frame(search->image, jump.pc)))
+		doubt(search, UNLIKELY_BYTES);
+	else if (!(slot ? follow_slot(search, slot) : jump.target && follow(search, jump.target)))
+		doubt(search, STACK_ARGS_UNBOUNDED);
 	return search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
 }
 
@@ -102,15 +120,16 @@ static void look_at_operand(void *data, struct arch_frame_operand operand)
 	struct search *search = data;
 	struct frame_rule rule = cfi_rule(search->image, operand.pc);
 	if (rule.shape != FRAME_PLAIN) {
-		search->is_in_doubt = true;
+		doubt(search, STACK_ARGS_UNBOUNDED);
 		search->found.may_vary |= rule.shape == FRAME_UNKNOWN && operand.offset > 0;
 		return;
 	}
 	if (rule.cfa_register != operand.base)
 		return;
-	// With an index or an offset that is added later, any address in the frame can lead to an argument.
-	search->is_in_doubt |= !operand.size_bytes;
 	int64_t reach_bytes = operand.offset - rule.cfa_offset + MAX(operand.size_bytes, 1);
+	// With an index, or an offset that is added later, any address in the frame can lead to an argument.
+	if (!operand.size_bytes)
+		doubt(search, operand.is_indexed || reach_bytes > 0 ? STACK_ARGS_UNBOUNDED : UNLIKELY_BYTES);
 	search->found.may_vary |= reach_bytes > 0;
 	search->found.reach_bytes =
 		(uint32_t)CLAMP(reach_bytes, search->found.reach_bytes, STACK_ARGS_UNBOUNDED);
@@ -127,10 +146,10 @@ struct stack_args stack_args_of(struct image *image, struct remote_range functio
 		arch_visit_frame_operands(&code, look_at_operand, &search);
 		arch_visit_exits(&code, look_at_jump, &search);
 	}
-	if (!search.is_in_doubt)
+	if (search.doubted_bytes <= search.found.reach_bytes)
 		return search.found;
 	struct debug_info *info = debug_info_new(image);
 	bool has_none = !search.found.reach_bytes && debug_info_fits_registers(info, function.start);
 	debug_info_free(info);
-	return (struct stack_args){ has_none ? 0 : STACK_ARGS_UNBOUNDED, search.found.may_vary };
+	return (struct stack_args){ has_none ? 0 : search.doubted_bytes, search.found.may_vary };
 }

@@ -15,8 +15,6 @@ enum { MAX_STACK_CAP_BYTES = 4 << 20 };
 /** An entry point may take the arguments off the stack. Beyond that they, and the environment, are not worth
  * copying. */
 enum { ENTRY_SLACK_BYTES = 128 };
-/** The kernel keeps more than this free below the first stack, whatever its limit has become. */
-enum { USUAL_STACK_BYTES = 64 << 20 };
 
 static bool check_policy(const struct seccomp_policy *policy, GError **error)
 {
@@ -158,41 +156,11 @@ static remote_addr own_stack_end(struct probes *probes, struct remote_range walk
 	return 0;
 }
 
-/** The lowest address that the thread's own @stack is known to be able to reach. */
-static remote_addr own_stack_floor(struct probes *probes, struct remote_range stack)
+/** @end is 0 if it is not known. */
+static uint32_t bytes_of_frame(const struct target *target, remote_addr sp, remote_addr end)
 {
-	space_refresh(probes->space, NULL);
-	const struct mapping *row = maps_find(space_maps(probes->space), stack.end - 1);
-	struct rlimit limit;
-	if (!row || strcmp(row->path, "[heap]") == 0)
-		return stack.start;
-	bool grows = strcmp(row->path, "[stack]") == 0 &&
-		     prlimit(target_tid(probes->target), RLIMIT_STACK, NULL, &limit) == 0;
-	return grows ? row->range.end - MIN(limit.rlim_cur, USUAL_STACK_BYTES) : row->range.start;
-}
-
-/** Measures the caller's frame, which ends at @end unless that is 0, and makes known the room for a copy. */
-static void answer_frame(struct probes *probes, struct recorder_slot *slot, remote_addr sp, remote_addr end)
-{
-	struct recorder_answer *answer = &slot->answer;
-	struct remote_range stack = answer->own_stack.end ? answer->own_stack : slot->own.stack;
-	bool is_own = range_contains(stack, sp);
-	size_t size_bytes = MIN(end - sp, is_own ? MIN(stack.end - sp, RECORDER_MAX_COPY_BYTES + sizeof sp)
-						 : RECORDER_SMALL_COPY_BYTES + sizeof sp);
-	uint8_t bytes[RECORDER_SMALL_COPY_BYTES + sizeof sp];
-	answer->frame_bytes =
-		(uint32_t)(is_own ? size_bytes : target_read_some(probes->target, sp, bytes, size_bytes));
-	if (!is_own && answer->frame_bytes > RECORDER_SMALL_COPY_BYTES)
-		answer->frame_bytes = UINT32_MAX;
-	const remote_addr wanted = sp - RECORDER_ROOM_FOR_COPY * size_bytes;
-	if (!is_own || size_bytes <= RECORDER_SMALL_COPY_BYTES || wanted >= stack.start)
-		return;
-	remote_addr start = MAX(wanted, own_stack_floor(probes, stack));
-	// A guard page may lie within a mapping. What a stack has yet to grow into cannot be read.
-	const struct mapping *row = maps_find(space_maps(probes->space), sp);
-	if (start < stack.start && row &&
-	    target_can_read(probes->target, (struct remote_range){ MAX(start, row->range.start), sp }))
-		answer->own_stack = (struct remote_range){ start, stack.end };
+	uint8_t bytes[RECORDER_MAX_COPY_BYTES + sizeof sp];
+	return (uint32_t)target_read_some(target, sp, bytes, MIN(end - sp, sizeof bytes));
 }
 
 /** Returns the end of the first frame, or 0. */
@@ -230,13 +198,15 @@ static bool answer(struct probes *probes, struct recorder_slot *slot, GError **e
 		return true;
 	if (ask.question == QUESTION_TOO_LARGE)
 		return fail(error, ERROR_FAILED,
-			    "%s may take arguments on the stack, which may have no room for a copy of its "
-			    "caller's frame%s",
-			    probe_by_id(probes, ask.probe)->symbol, probes->engine->remedy);
+			    "%s may take arguments on the stack, in a frame of over %d KiB, which a jump probe "
+			    "does not copy%s",
+			    probe_by_id(probes, ask.probe)->symbol, RECORDER_MAX_COPY_BYTES >> 10,
+			    probes->engine->remedy);
 	if (ask.question == QUESTION_STACK)
 		answer_stack(probes, slot, &ask);
 	else if (ask.question == QUESTION_FRAME)
-		answer_frame(probes, slot, ask.sp, answer_stack(probes, slot, &ask));
+		slot->answer.frame_bytes =
+			bytes_of_frame(probes->target, ask.sp, answer_stack(probes, slot, &ask));
 	else if (!answer_probe(probes, slot, &ask, error))
 		return false;
 	slot->answer.trips &= ask.question != QUESTION_TRIPWIRE;

@@ -23,39 +23,22 @@ static remote_addr frame_end(struct recorder_shared *shared, const struct record
 	return end >= sp && end <= limit ? end : 0;
 }
 
-/** @frame_bytes is how much of the caller's frame can be read. */
-static uint64_t bytes_needed(struct recorder_shared *shared, union recorder_tag tag, uint64_t frame_bytes)
-{
-	uint64_t size_bytes = frame_bytes & -8ULL;
-	if (tag.reach_words != RECORDER_ANY_REACH && size_bytes > 8ULL * tag.reach_words)
-		return 8ULL * tag.reach_words;
-	if (tag.may_be_variadic)
-		return size_bytes;
-	_Atomic uint32_t *known = &shared->least_frames[tag.probe];
-	uint32_t least_bytes = peek(*known) - 1;
-	if (size_bytes < least_bytes)
-		publish(*known, (uint32_t)size_bytes + 1);
-	return size_bytes > RECORDER_SMALL_COPY_BYTES && size_bytes > least_bytes ? least_bytes : size_bytes;
-}
-
-static bool has_room(const struct recorder_slot *slot, remote_addr sp, uint64_t size_bytes)
-{
-	return size_bytes <= RECORDER_SMALL_COPY_BYTES ||
-	       (size_bytes <= RECORDER_MAX_COPY_BYTES && range_contains(slot->own.stack, sp) &&
-		sp - slot->own.stack.start >= RECORDER_ROOM_FOR_COPY * size_bytes);
-}
-
 static int64_t bytes_to_pass(struct recorder_shared *shared, struct recorder_slot *slot,
 			     const struct wrapped_call *call)
 {
 	remote_addr end = frame_end(shared, slot, call);
-	uint64_t size_bytes = end ? bytes_needed(shared, call->tag, end - call->caller_sp) : UINT64_MAX;
-	if (has_room(slot, call->caller_sp, size_bytes))
-		return (int64_t)size_bytes;
-	if (!slot_ask_of_call(shared, slot, QUESTION_FRAME, call))
+	if (!end && !slot_ask_of_call(shared, slot, QUESTION_FRAME, call))
 		return STEP_ASIDE;
-	size_bytes = bytes_needed(shared, call->tag, slot->answer.frame_bytes);
-	if (has_room(slot, call->caller_sp, size_bytes))
+	uint64_t size_bytes = (end ? end - call->caller_sp : slot->answer.frame_bytes) & -8ULL;
+	_Atomic uint16_t *known = &shared->least_frames[call->tag.probe];
+	uint16_t least_bytes = (uint16_t)(peek(*known) - 1);
+	if (size_bytes <= RECORDER_MAX_COPY_BYTES && size_bytes < least_bytes)
+		publish(*known, (uint16_t)(size_bytes + 1));
+	if (size_bytes > RECORDER_MAX_COPY_BYTES && least_bytes < size_bytes && !call->tag.may_be_variadic)
+		size_bytes = least_bytes;
+	if (size_bytes > 8ULL * call->tag.reach_words)
+		size_bytes = 8ULL * call->tag.reach_words;
+	if (size_bytes <= RECORDER_MAX_COPY_BYTES)
 		return (int64_t)size_bytes;
 	slot_ask_of_call(shared, slot, QUESTION_TOO_LARGE, call);
 	return STEP_ASIDE;

@@ -43,10 +43,8 @@ struct recorder_entries {
 /* Probes */
 
 enum { RECORDER_MAX_PROBES = 1 << 12 };
-/** A copy of stack arguments may take as much as a signal's frame would, or a part of what is known to be left.
- */
-enum { RECORDER_SMALL_COPY_BYTES = 2 << 10, RECORDER_ROOM_FOR_COPY = 4, RECORDER_MAX_COPY_BYTES = 1 << 20 };
-enum { RECORDER_ANY_REACH = (1 << 12) - 1 };
+/** Nothing tells how much of a stack is left. So a copy of arguments takes less than a signal's frame would. */
+enum { RECORDER_MAX_COPY_BYTES = 2 << 10, RECORDER_ANY_REACH = (1 << 12) - 1 };
 
 /** What a stub tells the recorder about its probe. */
 union recorder_tag {
@@ -332,7 +330,7 @@ struct recorder_shared {
 		_Atomic uint64_t key;
 		remote_addr slot;
 	} seats[RECORDER_MAX_SLOTS];
-	_Atomic uint32_t least_frames[RECORDER_MAX_PROBES]; /* 1 + the bytes of its callers' smallest; or 0 */
+	_Atomic uint16_t least_frames[RECORDER_MAX_PROBES]; /* 1 + the bytes of its callers' smallest; or 0 */
 	_Atomic uint16_t hints[1 << RECORDER_HINT_BITS];
 	_Atomic uint64_t stack_pages[1 << RECORDER_STACK_PAGE_BITS];
 	struct recorder_sampling sampling;

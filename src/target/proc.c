@@ -267,8 +267,7 @@ bool mapping_is_device(const struct mapping *row)
 
 int proc_open_mapped(pid_t tid, const struct mapping *row)
 {
-	// A mapped device must not be opened, so look
-	// first.
+	// A mapped device must not be opened, so look first.
 	g_autofree char *link =
 		g_strdup_printf("/proc/%d/map_files/%lx-%lx", tid, row->range.start, row->range.end);
 	struct stat status;

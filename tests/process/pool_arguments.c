@@ -54,17 +54,16 @@ TEST(arguments_on_the_stack_reach_their_function)
 	assert_int_equal(live_bytes_in("wide_foreign", "call_wide"), 3 * 48);
 }
 
-TEST(a_large_frame_is_copied_only_where_there_is_room)
+TEST(of_a_large_frame_only_a_part_is_copied_if_that_is_enough)
 {
-	const char *relay = relay_path("cc"), *small = "160000", *large = "1000000";
-	FINISH(MEMSPY_RUN("--pool=alloc=wide_direct(size) alloc=wide_indirect(size) alloc=carve(size)", relay,
-			  small),
-	       0);
-	assert_int_equal(live_bytes_in("wide_direct", "call_from_large_frame"), 4 * 48);
-	FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", relay, large), 0);
-	assert_int_equal(live_bytes_in("wide_variadic", "call_from_large_frame"), 2 * 48);
+	const char *relay = relay_path("cc");
+	static const char *const functions[] = { "wide_direct", "wide_indirect", "narrow_with_local" };
+	for (size_t i = 0; i < G_N_ELEMENTS(functions); i++) {
+		FINISH(MEMSPY_RUN(text_of("--pool=alloc=%s(size)", functions[i]), relay, "large"), 0);
+		assert_int_equal(live_bytes_in(functions[i], "call_from_large_frame"), 48);
+	}
 	struct process *spy = FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", "--follow", "sh", "-c",
-						text_of("'%s' %s; echo $?", relay, small)),
+						text_of("'%s' large; echo $?", relay)),
 				     125);
 	assert_contains(spy->err->str, "wide_variadic may take arguments on the stack");
 	assert_string_equal(spy->out->str, "0\n");
@@ -168,7 +167,7 @@ int main(void)
 	const struct CMUnitTest cases[] = {
 		CASE(a_function_whose_arguments_have_moved_is_refused),
 		CASES_FOR_BOTH_PROBES(arguments_on_the_stack_reach_their_function),
-		CASE(a_large_frame_is_copied_only_where_there_is_room),
+		CASE(of_a_large_frame_only_a_part_is_copied_if_that_is_enough),
 		CASE(a_function_may_end_in_one_that_has_only_register_arguments),
 		CASES_FOR_BOTH_PROBES(stack_arguments_go_with_exceptions_and_coroutines),
 		CASE(a_call_with_copied_arguments_outlives_memspy),

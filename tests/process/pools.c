@@ -151,7 +151,7 @@ TEST(every_role_is_found_by_its_demangled_name)
 	const char *program = build("fixtures/region.cpp", REGION_BUILD);
 	assert_region_is_counted(program,
 				 (const char *const[]){ "shop::Region::take(unsigned long)",
-							"shop::Region::take(unsigned long, unsigned long)",
+							"shop::Region::take( unsigned long,unsigned long )",
 							"shop::Region::resize", "Region::give_back",
 							"region:shop::Region::clear" });
 	assert_refusal(MEMSPY_RUN("--pool=alloc=shop::Region::take(pool,size)", program), 125,

@@ -132,6 +132,20 @@ TEST(the_printed_gdb_command_shows_the_caller_and_continues)
 	assert_contains(gdb->out->str, "exited normally");
 }
 
+TEST(gdb_gets_a_process_whose_first_thread_has_ended)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	puppet_do(puppet, "end-first-thread");
+	await(process_state(puppet->pid) == 'Z');
+	struct process *spy = memspy_attach(puppet->pid, "--stop-when=in=leak_blocks");
+	process_send(puppet, "leak 1 48");
+	const char *said = strstr(FINISH(spy, 0)->err->str, "gdb -p");
+	assert_contains(
+		FINISH(SHELL("%.*s -batch -ex backtrace 2>&1", (int)strcspn(said, "\n"), said), 0)->out->str,
+		" in leak_blocks ");
+	process_expect(puppet, "done");
+}
+
 TEST(gdb_is_started_on_request)
 {
 	struct process *spy = MEMSPY_RUN("--stop-when=in=lose_ring", "--gdb",
@@ -284,6 +298,7 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(each_condition_stops_in_its_call),
 		CASES_FOR_BOTH_PROBES(the_printed_gdb_command_shows_the_caller_and_continues),
 		CASES_FOR_BOTH_PROBES(gdb_is_started_on_request),
+		CASE(gdb_gets_a_process_whose_first_thread_has_ended),
 		CASE(gdb_finds_no_thread_that_is_still_traced),
 		CASE(lost_events_give_no_verdict),
 		CASES_FOR_BOTH_PROBES(a_scan_that_may_miss_leaks_gives_no_verdict),

@@ -144,15 +144,17 @@ void arch_visit_frame_operands(const struct arch_code *code,
 			bool is_direct = operand->mem.type == ZYDIS_MEMOP_TYPE_MEM &&
 					 operand->mem.index == ZYDIS_REGISTER_NONE;
 			if (operand->type == ZYDIS_OPERAND_TYPE_MEMORY && is_frame_register(operand->mem.base))
-				visit(data, (struct arch_frame_operand){ at, dwarf_number(operand->mem.base),
-									 operand->mem.disp.value,
-									 is_direct ? operand->size / 8U : 0 });
+				visit(data, (struct arch_frame_operand){
+						    at, dwarf_number(operand->mem.base),
+						    operand->mem.disp.value, is_direct ? operand->size / 8U : 0,
+						    operand->mem.index != ZYDIS_REGISTER_NONE });
 			// Behind the copy that sets up a frame pointer, the frame no longer goes by the stack
 			// pointer.
 			else if (operand->type == ZYDIS_OPERAND_TYPE_REGISTER && i > 0 &&
 				 is_frame_register(operand->reg.value))
-				visit(data, (struct arch_frame_operand){
-						    instruction.next, dwarf_number(operand->reg.value), 0, 0 });
+				visit(data, (struct arch_frame_operand){ instruction.next,
+									 dwarf_number(operand->reg.value), 0, 0,
+									 false });
 		}
 	}
 }
@@ -164,19 +166,38 @@ static bool replaces_return_address(const struct instruction *instruction)
 	       to->mem.base == ZYDIS_REGISTER_RSP && to->mem.disp.value == 0;
 }
 
-void arch_visit_exits(const struct arch_code *code,
-		      bool (*visit)(void *data, remote_addr pc, remote_addr target), void *data)
+/** A switch loads an entry of its table, and adds the table's address. Follows the register that has the sum or
+ * the entry. */
+static ZydisRegister follow_table_entry(const struct instruction *instruction, ZydisRegister entry)
+{
+	const ZydisDecodedOperand *to = &instruction->operands[0], *from = &instruction->operands[1];
+	if (instruction->info.mnemonic == ZYDIS_MNEMONIC_MOVSXD && from->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+	    from->mem.scale == sizeof(int32_t))
+		return to->reg.value;
+	if (instruction->info.mnemonic == ZYDIS_MNEMONIC_ADD && to->type == ZYDIS_OPERAND_TYPE_REGISTER &&
+	    from->type == ZYDIS_OPERAND_TYPE_REGISTER && (to->reg.value == entry || from->reg.value == entry))
+		return to->reg.value;
+	return writes(instruction, entry) || instruction_ends_flow(instruction) ? ZYDIS_REGISTER_NONE : entry;
+}
+
+void arch_visit_exits(const struct arch_code *code, bool (*visit)(void *data, struct arch_exit exit),
+		      void *data)
 {
 	struct instruction instruction, last = {};
+	ZydisRegister entry = ZYDIS_REGISTER_NONE;
 	for (remote_addr at = code->address; instruction_decode(code, at, &instruction);
-	     at = instruction.next, last = instruction) {
+	     at = instruction.next, last = instruction, entry = follow_table_entry(&instruction, entry)) {
 		ZydisInstructionCategory category = instruction.info.meta.category;
-		// A retpoline is an indirect jump.
-		if (category == ZYDIS_CATEGORY_RET && replaces_return_address(&last) && !visit(data, at, 0))
+		const ZydisDecodedOperand *to = &instruction.operands[0];
+		// A retpoline is an indirect jump, made with the stack as it is at the start.
+		if (category == ZYDIS_CATEGORY_RET && replaces_return_address(&last) &&
+		    !visit(data, (struct arch_exit){ .pc = code->address }))
 			return;
 		bool stays = instruction.target && instruction.target - code->address < code->size_bytes;
+		bool is_switch = to->type == ZYDIS_OPERAND_TYPE_REGISTER &&
+				 last.info.mnemonic == ZYDIS_MNEMONIC_ADD && to->reg.value == entry;
 		if ((category == ZYDIS_CATEGORY_UNCOND_BR || category == ZYDIS_CATEGORY_COND_BR) && !stays &&
-		    !visit(data, at, instruction.target))
+		    !visit(data, (struct arch_exit){ at, instruction.target, is_switch }))
 			return;
 	}
 }
