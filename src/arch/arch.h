@@ -275,6 +275,9 @@ struct arch_exit {
 /** Calls @visit, until it is false, for each jump that may leave @code. */
 void arch_visit_exits(const struct arch_code *code, bool (*visit)(void *data, struct arch_exit exit),
 		      void *data);
+/** Calls @visit for each direct call in @code. */
+void arch_visit_calls(const struct arch_code *code,
+		      void (*visit)(void *data, remote_addr pc, remote_addr target), void *data);
 /** If @code only jumps through a pointer at a fixed address, as a PLT entry does, that address; else 0. */
 remote_addr arch_slot_jumped_through(const struct arch_code *code);
 /** Whether an ELF relocation of this type fills a slot of the GOT with a symbol's address. */

@@ -135,6 +135,41 @@ static void look_at_operand(void *data, struct arch_frame_operand operand)
 		(uint32_t)CLAMP(reach_bytes, search->found.reach_bytes, STACK_ARGS_UNBOUNDED);
 }
 
+struct caller_search {
+	struct image *image;
+	remote_addr function, slot;
+	uint32_t least_bytes;
+};
+
+static void look_at_call(void *data, remote_addr pc, remote_addr target)
+{
+	struct caller_search *search = data;
+	if (target != search->function && (!search->slot || slot_at(search->image, target) != search->slot))
+		return;
+	struct frame_rule rule = cfi_rule(search->image, pc);
+	if (rule.shape == FRAME_PLAIN && rule.cfa_register == ARCH_DWARF_SP)
+		search->least_bytes = MIN(search->least_bytes, (uint32_t)rule.cfa_offset - (uint32_t)sizeof pc);
+}
+
+static bool look_at_caller(void *data, struct remote_range caller)
+{
+	struct caller_search *search = data;
+	struct arch_code code = image_code(search->image, caller);
+	arch_visit_calls(&code, look_at_call, search);
+	return search->least_bytes > UNLIKELY_BYTES;
+}
+
+/** The size of a frame in the same file from which @function is called; a small one, if there is any. */
+static uint32_t bytes_of_a_caller(const struct search *search, remote_addr function)
+{
+	struct caller_search callers = { search->image, function, 0, STACK_ARGS_UNBOUNDED };
+	for (guint i = 0; i < search->imports->len; i++)
+		if (g_array_index(search->imports, struct import, i).function == function)
+			callers.slot = g_array_index(search->imports, struct import, i).slot;
+	cfi_visit_functions(search->image, false, look_at_caller, &callers);
+	return callers.least_bytes;
+}
+
 struct stack_args stack_args_of(struct image *image, struct remote_range function)
 {
 	g_autoptr(GArray) imports = read_imports(image);
@@ -151,5 +186,7 @@ struct stack_args stack_args_of(struct image *image, struct remote_range functio
 	struct debug_info *info = debug_info_new(image);
 	bool has_none = !search.found.reach_bytes && debug_info_fits_registers(info, function.start);
 	debug_info_free(info);
+	if (!has_none && !search.found.may_vary && search.doubted_bytes == STACK_ARGS_UNBOUNDED)
+		search.doubted_bytes = bytes_of_a_caller(&search, function.start);
 	return (struct stack_args){ has_none ? 0 : search.doubted_bytes, search.found.may_vary };
 }

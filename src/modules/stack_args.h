@@ -6,8 +6,8 @@
 enum { STACK_ARGS_UNBOUNDED = INT32_MAX };
 
 struct stack_args {
-	/* How far above the return address they may reach, by the function's code and all that it jumps to, or
-	 * by its debug information. */
+	/* How far above the return address they may reach: by the function's code and all that it jumps to, its
+	 * debug information, or a caller. */
 	uint32_t reach_bytes;
 	bool may_vary; /* else it reads none, so it is not variadic, and one caller speaks for all */
 };

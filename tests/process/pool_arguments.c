@@ -57,7 +57,8 @@ TEST(arguments_on_the_stack_reach_their_function)
 TEST(of_a_large_frame_only_a_part_is_copied_if_that_is_enough)
 {
 	const char *relay = relay_path("cc");
-	static const char *const functions[] = { "wide_direct", "wide_indirect", "narrow_with_local" };
+	static const char *const functions[] = { "wide_direct", "wide_indirect", "narrow_indirect",
+						 "narrow_with_local" };
 	for (size_t i = 0; i < G_N_ELEMENTS(functions); i++) {
 		FINISH(MEMSPY_RUN(text_of("--pool=alloc=%s(size)", functions[i]), relay, "large"), 0);
 		assert_int_equal(live_bytes_in(functions[i], "call_from_large_frame"), 48);

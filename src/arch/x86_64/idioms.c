@@ -202,6 +202,15 @@ void arch_visit_exits(const struct arch_code *code, bool (*visit)(void *data, st
 	}
 }
 
+void arch_visit_calls(const struct arch_code *code,
+		      void (*visit)(void *data, remote_addr pc, remote_addr target), void *data)
+{
+	struct instruction instruction;
+	for (remote_addr at = code->address; instruction_decode(code, at, &instruction); at = instruction.next)
+		if (instruction.info.mnemonic == ZYDIS_MNEMONIC_CALL && instruction.target)
+			visit(data, at, instruction.target);
+}
+
 /** False unless the code at @address is a jump, perhaps behind a landing pad. */
 static bool decode_jump(const struct arch_code *code, remote_addr address, struct instruction *jump)
 {
