@@ -261,7 +261,8 @@ void census_take(struct census *self)
 	tally_spread_burdens(tally);
 	self->kernel = self->residency->sum;
 	discount_locked(self);
-	self->is_exact = residency_is_current(self->residency);
+	self->is_exact = residency_is_current(self->residency) &&
+			 self->residency->page_count * ARCH_PAGE_BYTES == self->kernel.figures[AREA_RESIDENT];
 	// Reads fail one by one when a process ends.
 	self->succeeded = !self->residency->is_abandoned && residency_has_memory(self->residency);
 	self->took_us = g_get_monotonic_time() - started_us;

@@ -26,7 +26,7 @@ struct census {
 	uint64_t taken_ms;
 	/* What census_take() finds. */
 	bool succeeded;
-	bool is_exact;   /* the process did not run meanwhile */
+	bool is_exact;   /* neither the process nor the kernel changed its pages meanwhile */
 	bool has_reader; /* for some allocator */
 	const char *unread_allocator;
 	const struct tenant *main_tenant; /* the first that has been read */

@@ -111,17 +111,41 @@ static void list_once(int pagemap_fd, struct remote_range range, uint64_t reside
 	}
 }
 
-/** A page that the kernel is moving is resident in smaps, and in swap here. */
-static bool may_be_moving(const GArray *runs, guint first, uint64_t resident_bytes)
+static uint64_t entry_at(int pagemap_fd, remote_addr address)
 {
-	uint64_t present_bytes = 0;
-	bool has_absent = false;
+	uint64_t entry = 0;
+	off_t offset = (off_t)(address / ARCH_PAGE_BYTES * sizeof entry);
+	return pread(pagemap_fd, &entry, sizeof entry, offset) > 0 ? entry : 0;
+}
+
+/** A page that the kernel is moving is resident in smaps, and in swap here. Returns how much may be so. */
+static uint64_t moving_bytes(const GArray *runs, guint first, uint64_t resident_bytes)
+{
+	uint64_t absent_bytes = 0;
 	for (guint i = first; i < runs->len; i++) {
 		const struct page_run *run = &g_array_index(runs, struct page_run, i);
-		has_absent |= run->state == PAGES_SWAPPED;
-		present_bytes += run->state == PAGES_SWAPPED ? 0 : run->range.end - run->range.start;
+		if (run->state == PAGES_SWAPPED)
+			absent_bytes += run->range.end - run->range.start;
+		else
+			resident_bytes -= MIN(resident_bytes, run->range.end - run->range.start);
 	}
-	return has_absent && present_bytes < resident_bytes;
+	return MIN(absent_bytes, resident_bytes);
+}
+
+/** For a mapping with nothing in swap. To read such a page only waits for the move to end. */
+static void count_moving_as_resident(int pagemap_fd, GArray *runs, guint first, uint64_t resident_bytes)
+{
+	uint64_t left_bytes = moving_bytes(runs, first, resident_bytes);
+	for (guint i = first; left_bytes && i < runs->len; i++) {
+		struct page_run *run = &g_array_index(runs, struct page_run, i);
+		if (run->state != PAGES_SWAPPED || run->range.end - run->range.start > left_bytes)
+			continue;
+		uint64_t entry = entry_at(pagemap_fd, run->range.start);
+		if (entry >> ENTRY_GUARD & 1)
+			continue;
+		run->state = entry >> ENTRY_FILE & 1 ? PAGES_FILE : PAGES_ANONYMOUS;
+		left_bytes -= run->range.end - run->range.start;
+	}
 }
 
 void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_bytes, uint64_t swapped_bytes,
@@ -129,8 +153,13 @@ void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_byt
 {
 	guint first = runs->len;
 	list_once(pagemap_fd, range, resident_bytes, swapped_bytes, runs);
-	for (int tries = MOVING_TRIES;
-	     tries > 0 && !swapped_bytes && may_be_moving(runs, first, resident_bytes); tries--) {
+	if (resident_bytes != UINT64_MAX) {
+		if (!swapped_bytes)
+			count_moving_as_resident(pagemap_fd, runs, first, resident_bytes);
+		return;
+	}
+	// Without smaps, nothing tells them from pages in swap, but that most moves are soon over.
+	for (int tries = MOVING_TRIES; tries > 0 && moving_bytes(runs, first, resident_bytes); tries--) {
 		g_usleep(MOVING_NAP_US);
 		list_once(pagemap_fd, range, resident_bytes, swapped_bytes, g_array_set_size(runs, first));
 	}
@@ -138,7 +167,5 @@ void pages_list(int pagemap_fd, struct remote_range range, uint64_t resident_byt
 
 bool pages_have(int pagemap_fd, remote_addr address)
 {
-	uint64_t entry = 0;
-	return pread(pagemap_fd, &entry, sizeof entry, (off_t)(address / ARCH_PAGE_BYTES * sizeof entry)) > 0 &&
-	       entry >> ENTRY_PRESENT;
+	return entry_at(pagemap_fd, address) >> ENTRY_PRESENT;
 }

@@ -142,13 +142,28 @@ TEST(glibcs_system_calls_are_operations_on_its_arenas)
 	assert_string_equal(string_at(last, "cause"), "explicit");
 }
 
+static json_t *sabotaged_snapshot(pid_t pid, const char *sabotage)
+{
+	return json_of(FINISH(START("env", text_of("LD_PRELOAD=%s", saboteur_path()), sabotage, memspy_path(),
+				    "snapshot", "--format=json", text_of("%d", pid)),
+			      0)
+			       ->out->str);
+}
+
 /** Without PAGEMAP_SCAN. */
 static json_t *snapshot_on_an_old_kernel(pid_t pid)
 {
-	return json_of(FINISH(START("env", text_of("LD_PRELOAD=%s", saboteur_path()), "SABOTAGE_AGES_KERNEL=1",
-				    memspy_path(), "snapshot", "--format=json", text_of("%d", pid)),
-			      0)
-			       ->out->str);
+	return sabotaged_snapshot(pid, "SABOTAGE_AGES_KERNEL=1");
+}
+
+TEST(pages_that_the_kernel_is_moving_are_resident)
+{
+	struct process *hoarder = START(hoarder_path(), "sparse");
+	await_hoarder(hoarder);
+	json_t *report = sabotaged_snapshot(hoarder->pid, "SABOTAGE_MOVES_PAGES=1");
+	assert_true(
+		json_equal(value_at(report, "rss.parts"), value_at(exact_snapshot(hoarder->pid), "rss.parts")));
+	assert_true(json_is_false(value_at(report, "rss.approximate")));
 }
 
 TEST(terabytes_of_reservations_cost_nothing_and_outsiders_are_named)
@@ -394,6 +409,7 @@ int main(void)
 		CASE(so_does_glibc_2_41),
 		CASE(a_block_with_a_mapping_of_its_own_is_found_as_glibc_2_43_writes_it),
 		CASE(glibcs_system_calls_are_operations_on_its_arenas),
+		CASE(pages_that_the_kernel_is_moving_are_resident),
 		CASE(terabytes_of_reservations_cost_nothing_and_outsiders_are_named),
 		CASE(pages_shared_after_a_fork_are_counted_and_stay_shared),
 		CASE(huge_pages_are_resident_though_barely_touched),
