@@ -6,8 +6,11 @@
 
 #include <errno.h>
 #include <linux/io_uring.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+
+enum { PEEKED_SIGNALS = 8 };
 
 enum timeout_kind {
 	NO_TIMEOUT,
@@ -118,12 +121,12 @@ void restart_interrupted_call(struct thread *thread)
 	int64_t now_us = g_get_monotonic_time();
 	if (!is_same_call(restart, &regs)) {
 		int64_t limit_us = timeout_us(thread->target, call, made.args);
-		*restart = (struct restart){ limit_us > 0, made.number, arch_pc(&regs), arch_sp(&regs),
-					     now_us + limit_us };
+		*restart = (struct restart){ true, made.number, arch_pc(&regs), arch_sp(&regs),
+					     limit_us > 0 ? now_us + limit_us : INT64_MAX };
 	}
 	// With this result the call still fails with EINTR if a handler runs, as it should.
 	long result = -ERESTARTNOHAND;
-	if (restart->active && now_us >= restart->deadline_us) {
+	if (now_us >= restart->deadline_us) {
 		result = call->result_at_timeout;
 		restart->active = false;
 	}
@@ -141,4 +144,34 @@ void restart_at_syscall_stop(struct thread *thread, const struct arch_regs *regs
 	// follow.
 	if (result == -EINTR || transfer_is_short(thread->target, regs))
 		thread_interrupt(thread);
+}
+
+/** Whether @thread, once it goes on, will take a signal that was sent to its process, which ignores it. */
+static bool would_take_ignored_signal(const struct thread *thread)
+{
+	siginfo_t queue[PEEKED_SIGNALS];
+	struct __ptrace_peeksiginfo_args window = { .flags = PTRACE_PEEKSIGINFO_SHARED, .nr = PEEKED_SIGNALS };
+	uint64_t pending = 0, blocked = 0;
+	for (long left = ptrace(PTRACE_PEEKSIGINFO, thread->tid, &window, queue); left > 0; left--)
+		pending |= signal_bit(queue[left - 1].si_signo);
+	if (!pending || ptrace(PTRACE_GETSIGMASK, thread->tid, sizeof blocked, &blocked) != 0 ||
+	    !(pending &= ~blocked))
+		return false;
+	g_autofree char *status = proc_read(thread->tid, "status", NULL);
+	uint64_t by_default =
+		signal_bit(SIGCHLD) | signal_bit(SIGCONT) | signal_bit(SIGURG) | signal_bit(SIGWINCH);
+	return pending & (strtoull(proc_field(status, "SigIgn"), NULL, 16) |
+			  (by_default & ~strtoull(proc_field(status, "SigCgt"), NULL, 16)));
+}
+
+void restart_catch_woken_thread(const struct thread *stopped)
+{
+	const struct target *target = stopped->target;
+	if (target->stopping || stopped->guest || target_thread_count(target) == 1 ||
+	    !would_take_ignored_signal(stopped))
+		return;
+	for_each_thread (thread, target)
+		if (thread != stopped && thread->state == THREAD_RUNNING && !thread->interrupted &&
+		    !thread->restart.active)
+			thread_interrupt(thread);
 }

@@ -88,6 +88,7 @@ void thread_interrupt(struct thread *thread)
 static void resume(struct thread *thread, int signal)
 {
 	bool follows_calls = thread->restart.active || thread->target->expects_traps;
+	restart_catch_woken_thread(thread);
 	thread->state = THREAD_RUNNING;
 	ptrace(follows_calls ? PTRACE_SYSCALL : PTRACE_CONT, thread->tid, 0, signal);
 }
@@ -248,6 +249,7 @@ static void on_birth(struct thread *parent, const struct report *report)
 	if (ptrace(PTRACE_GETEVENTMSG, parent->tid, 0, &tid) != 0 ||
 	    ptrace(PTRACE_GETSIGINFO, parent->tid, 0, &info) != 0 || info.si_code >> 8 != report->event)
 		return;
+	parent->has_forked |= !(flags & CLONE_THREAD);
 	if (!(flags & CLONE_VM)) {
 		adopt_process(parent, (pid_t)tid);
 	} else {

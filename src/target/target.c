@@ -274,6 +274,21 @@ static void reap_ending_threads(struct target *target)
 			report_answer(&report);
 }
 
+/**
+ * An ignored signal is kept if the thread that it is addressed to is traced, and may wake one that no longer
+ * is. So those that signals are addressed to go first, and those whose calls would fail go last.
+ */
+static int detach_rank(pid_t tid)
+{
+	const struct thread *thread = thread_find(tid);
+	return (tid == thread->target->pid || thread->has_forked ? 0 : 2) + thread->restart.active;
+}
+
+static int in_order_of_detaching(const void *left, const void *right)
+{
+	return detach_rank(*(const pid_t *)left) - detach_rank(*(const pid_t *)right);
+}
+
 void target_detach(struct target *target)
 {
 	if (target->state == TARGET_DETACHED || target->state == TARGET_ENDED)
@@ -286,6 +301,7 @@ void target_detach(struct target *target)
 		if (try == 0 && target->to_be_stopped)
 			tgkill(target->pid, target->to_be_stopped, SIGSTOP);
 		g_autoptr(GArray) held = target_stopped_threads(target);
+		g_array_sort(held, in_order_of_detaching);
 		for (guint i = 0; i < held->len; i++)
 			if (ptrace(PTRACE_DETACH, g_array_index(held, pid_t, i), 0, 0) == 0)
 				thread_remove(thread_find(g_array_index(held, pid_t, i)));

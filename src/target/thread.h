@@ -10,7 +10,7 @@ enum thread_state {
 	THREAD_ENDING,
 };
 
-/** A call with a timeout that memspy made the kernel start again. */
+/** A call that memspy made the kernel start again, and follows to its end. */
 struct restart {
 	bool active;
 	long number;
@@ -27,6 +27,7 @@ struct thread {
 	bool interrupted;
 	bool guest;    /* a process of its own that shares the target's memory, as after vfork */
 	bool unwanted; /* it is let go at its first stop */
+	bool has_forked;
 	bool blocks_traps;
 	bool parked; /* it is interrupted, and sleeps in the kernel too deeply to stop */
 	bool pinned; /* see target_pin() */
@@ -75,6 +76,11 @@ static inline GHashTableIter *thread_iter_start(GHashTableIter *iter, const stru
 {
 	g_hash_table_iter_init(iter, target->threads);
 	return iter;
+}
+
+static inline uint64_t signal_bit(int signal)
+{
+	return 1ULL << (signal - 1);
 }
 
 /* target.c */
@@ -162,6 +168,11 @@ bool target_is_out_of_reach(const struct target *target);
 /** At a stop that the thread would not have noticed untraced: undoes the EINTR that it has caused. */
 void restart_interrupted_call(struct thread *thread);
 void restart_at_syscall_stop(struct thread *thread, const struct arch_regs *regs);
+/**
+ * Before @stopped goes on. It may take an ignored signal for which another thread has been woken, whose call
+ * would then fail with no stop.
+ */
+void restart_catch_woken_thread(const struct thread *stopped);
 
 /* transfer.c */
 /** Whether the call in @regs has moved some of its bytes and not all. */

@@ -6,15 +6,13 @@
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 
-static constexpr uint64_t trap_bit = 1ULL << (SIGTRAP - 1);
-
 enum { PEEK_BATCH = 32 };
 
 void traps_note_mask(struct thread *thread)
 {
 	uint64_t mask = 0;
 	if (ptrace(PTRACE_GETSIGMASK, thread->tid, sizeof mask, &mask) == 0)
-		thread->blocks_traps = mask & trap_bit;
+		thread->blocks_traps = mask & signal_bit(SIGTRAP);
 }
 
 static bool may_close_process(long number)
@@ -84,7 +82,7 @@ enum trap_verdict traps_handle(struct thread *thread)
 
 	uint64_t mask = 0;
 	if (thread->blocks_traps && ptrace(PTRACE_GETSIGMASK, thread->tid, sizeof mask, &mask) == 0) {
-		mask |= trap_bit;
+		mask |= signal_bit(SIGTRAP);
 		ptrace(PTRACE_SETSIGMASK, thread->tid, sizeof mask, &mask);
 	}
 	// A vfork child has actions of its own, and its parent cannot stop while it is held.
@@ -121,7 +119,7 @@ static bool exchange_action(struct target *target, remote_addr scratch, bool set
 
 static bool lists_trap(const char *status, const char *field)
 {
-	return g_ascii_strtoull(proc_field(status, field), NULL, 16) & trap_bit;
+	return g_ascii_strtoull(proc_field(status, field), NULL, 16) & signal_bit(SIGTRAP);
 }
 
 bool target_expect_traps(struct target *target, remote_addr scratch, GError **error)

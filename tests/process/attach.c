@@ -222,6 +222,38 @@ TEST(waits_see_no_eintr_from_us_and_still_time_out)
 	}
 }
 
+TEST(an_ignored_signal_fails_no_wait_when_another_thread_takes_it)
+{
+	struct process *target = puppet_start(build("fixtures/interceptor.c", PUPPET_BUILD));
+	await(process_state(target->pid) == 'S');
+	struct process *spy = memspy_attach(target->pid, NULL);
+	process_send(target, "");
+	assert_string_equal(process_expect(target, "interruptions "), "0 0");
+	memspy_detach(spy);
+	FINISH(target, 0);
+}
+
+TEST(an_ignored_signal_fails_no_wait_amid_a_detach)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	pid_t waiters[8];
+	for (size_t i = 0; i < G_N_ELEMENTS(waiters); i++)
+		waiters[i] = start_waiting(puppet, -1);
+	struct process *spy =
+		START("env", text_of("LD_PRELOAD=%s", saboteur_path()),
+		      text_of("SABOTAGE_PAUSES=%d", PTRACE_DETACH), "SABOTAGE_SKIPS_ONE=1", memspy_path(),
+		      "attach", "--duration=1ms", "-o", RECORDING, text_of("%d", puppet->pid));
+	assert_true(process_await_error(spy, "paused"));
+	for (size_t i = 0; i < G_N_ELEMENTS(waiters); i++)
+		await(process_state(waiters[i]) != 'R');
+	kill(puppet->pid, SIGWINCH);
+	for (size_t i = 0; i < G_N_ELEMENTS(waiters); i++)
+		await(process_state(waiters[i]) != 'R');
+	process_send(spy, "");
+	FINISH(spy, 0);
+	assert_int_equal(puppet_ask(puppet, "interruptions"), 0);
+}
+
 TEST(a_signal_frame_amid_the_first_bytes_is_moved)
 {
 	struct process *target = puppet_start(build("fixtures/in_entry.c", PUPPET_BUILD));
@@ -331,6 +363,8 @@ int main(void)
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),
 		CASES_FOR_BOTH_PROBES(no_signal_is_lost_or_invented),
 		CASES_FOR_BOTH_PROBES(waits_see_no_eintr_from_us_and_still_time_out),
+		CASE(an_ignored_signal_fails_no_wait_when_another_thread_takes_it),
+		CASE(an_ignored_signal_fails_no_wait_amid_a_detach),
 		CASES_FOR_BOTH_PROBES(a_signal_frame_amid_the_first_bytes_is_moved),
 		CASES_FOR_BOTH_PROBES(a_thread_that_stays_inside_a_probe_keeps_its_way_out),
 		CASES_FOR_BOTH_PROBES(ctrl_z_does_not_freeze_the_target),
