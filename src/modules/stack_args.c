@@ -65,6 +65,12 @@ static remote_addr slot_at(struct image *image, remote_addr address)
 	return arch_slot_jumped_through(&code);
 }
 
+static struct remote_range function_at(struct image *image, remote_addr address)
+{
+	const struct symbol *symbol = image_function_at(image, address);
+	return symbol ? symbol->range : cfi_function_at(image, address);
+}
+
 /** Adds the function at @address to the search. False if that cannot be done. */
 static bool follow(struct search *search, remote_addr address)
 {
@@ -74,20 +80,24 @@ static bool follow(struct search *search, remote_addr address)
 	const struct symbol *symbol = image_function_at(search->image, address);
 	if (symbol && is_known_to_take_none(symbol->name))
 		return true;
-	struct remote_range function = symbol ? symbol->range : cfi_function_at(search->image, address);
+	struct remote_range function = function_at(search->image, address);
 	g_array_append_val(search->functions, function);
 	return function.start < function.end && search->functions->len <= MAX_FOLLOWED_FUNCTIONS;
 }
 
+static const struct import *import_at(const GArray *imports, remote_addr slot)
+{
+	for (guint i = 0; i < imports->len; i++)
+		if (g_array_index(imports, struct import, i).slot == slot)
+			return &g_array_index(imports, struct import, i);
+	return NULL;
+}
+
 static bool follow_slot(struct search *search, remote_addr slot)
 {
-	for (guint i = 0; i < search->imports->len; i++) {
-		const struct import *import = &g_array_index(search->imports, struct import, i);
-		if (import->slot == slot)
-			return is_known_to_take_none(import->name) ||
-			       (import->function && follow(search, import->function));
-	}
-	return false;
+	const struct import *import = import_at(search->imports, slot);
+	return import &&
+	       (is_known_to_take_none(import->name) || (import->function && follow(search, import->function)));
 }
 
 static void doubt(struct search *search, uint32_t size_bytes)
@@ -189,4 +199,26 @@ struct stack_args stack_args_of(struct image *image, struct remote_range functio
 	if (!has_none && !search.found.may_vary && search.doubted_bytes == STACK_ARGS_UNBOUNDED)
 		search.doubted_bytes = bytes_of_a_caller(&search, function.start);
 	return (struct stack_args){ has_none ? 0 : search.doubted_bytes, search.found.may_vary };
+}
+
+static enum arch_callee classify(void *data, remote_addr target)
+{
+	const struct search *search = data;
+	const struct import *import = import_at(search->imports, slot_at(search->image, target));
+	const struct symbol *symbol = image_function_at(search->image, target);
+	const char *name = import ? import->name : symbol ? symbol->name : NULL;
+	return !name                                               ? ARCH_CALLEE_UNKNOWN
+	       : strstr(name, "memcpy") || strstr(name, "memmove") ? ARCH_CALLEE_COPIES
+								   : ARCH_CALLEE_OTHER;
+}
+
+bool stack_args_of_call_fit(struct image *image, remote_addr return_address, uint64_t size_bytes)
+{
+	struct remote_range caller = function_at(image, return_address - 1);
+	if (caller.start == caller.end)
+		return false;
+	g_autoptr(GArray) imports = read_imports(image);
+	struct arch_code code = image_code(image, (struct remote_range){ caller.start, return_address });
+	return !arch_copies_before_call(&code, size_bytes, classify,
+					&(struct search){ .image = image, .imports = imports });
 }

@@ -13,3 +13,5 @@ struct stack_args {
 };
 
 struct stack_args stack_args_of(struct image *image, struct remote_range function);
+/** Whether the caller's code shows that a call has no more than @size_bytes of them. */
+bool stack_args_of_call_fit(struct image *image, remote_addr return_address, uint64_t size_bytes);

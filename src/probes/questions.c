@@ -88,6 +88,23 @@ static bool would_spoil_locking(const struct probes *probes)
 	       mapped_bytes - own_bytes <= limit.rlim_cur && limit.rlim_cur < mapped_bytes + 2 * own_bytes;
 }
 
+static remote_addr return_address_of(const struct probes *probes, const struct recorder_ask *ask)
+{
+	remote_addr pc = 0;
+	target_read(probes->target, ask->sp - sizeof pc, &pc, sizeof pc, NULL);
+	return pc;
+}
+
+static bool check_arguments(struct probes *probes, const struct recorder_ask *ask, GError **error)
+{
+	return unwinder_call_passes_little(probes->unwinder, return_address_of(probes, ask)) ||
+	       fail(error, ERROR_FAILED,
+		    "a call of %s may have over %d KiB of arguments on the stack, which a jump probe does not "
+		    "copy%s",
+		    probe_by_id(probes, ask->probe)->symbol, RECORDER_MAX_COPY_BYTES >> 10,
+		    probes->engine->remedy);
+}
+
 static bool answer_probe(struct probes *probes, const struct recorder_slot *slot,
 			 const struct recorder_ask *ask, GError **error)
 {
@@ -103,11 +120,10 @@ static bool answer_probe(struct probes *probes, const struct recorder_slot *slot
 				     .returned = ask->question != QUESTION_ENTRY,
 				     .on_watched_stack = slot->answer.trips,
 				     .result = ask->result,
+				     .return_address = return_address_of(probes, ask),
 				     .caller_sp = ask->sp,
 				     .kept = ask->kept };
 	memcpy(call.args, ask->args, sizeof call.args);
-	target_read(probes->target, ask->sp - sizeof call.return_address, &call.return_address,
-		    sizeof call.return_address, NULL);
 	bool ok = true;
 	if (spec == &mlockall_spec) {
 		ok = !would_spoil_locking(probes) || (catch_in_recorder(probes, call.tid, ask, error) &&
@@ -196,18 +212,13 @@ static bool answer(struct probes *probes, struct recorder_slot *slot, GError **e
 	const struct recorder_ask ask = slot->ask;
 	if (ask.probe >= probes->table->len)
 		return true;
-	if (ask.question == QUESTION_TOO_LARGE)
-		return fail(error, ERROR_FAILED,
-			    "%s may take arguments on the stack, in a frame of over %d KiB, which a jump probe "
-			    "does not copy%s",
-			    probe_by_id(probes, ask.probe)->symbol, RECORDER_MAX_COPY_BYTES >> 10,
-			    probes->engine->remedy);
 	if (ask.question == QUESTION_STACK)
 		answer_stack(probes, slot, &ask);
 	else if (ask.question == QUESTION_FRAME)
 		slot->answer.frame_bytes =
 			bytes_of_frame(probes->target, ask.sp, answer_stack(probes, slot, &ask));
-	else if (!answer_probe(probes, slot, &ask, error))
+	else if (ask.question == QUESTION_TOO_LARGE ? !check_arguments(probes, &ask, error)
+						    : !answer_probe(probes, slot, &ask, error))
 		return false;
 	slot->answer.trips &= ask.question != QUESTION_TRIPWIRE;
 	slot->answered = number;

@@ -1,12 +1,14 @@
 #include "probes/unwind.h"
 
+#include "modules/stack_args.h"
+
 #include <string.h>
 
 enum {
 	WINDOW_BYTES = 4 * ARCH_PAGE_BYTES,
 	MAX_HIDDEN_FRAMES = 1024,
 	MAX_EXIT_FRAMES = 4,
-	MAX_RULE_OFFSET = 1 << 27
+	MAX_RULE_OFFSET = 1 << 26
 };
 
 /** Marks the key of a pc at which a signal struck, which is no return address. */
@@ -29,6 +31,7 @@ struct known_pc {
 	uint8_t nesting; /* of a return point */
 	bool plumbing;
 	bool watched;
+	bool passes_little;
 	bool has_gone; /* it was generated code when its stack was copied */
 };
 
@@ -96,7 +99,8 @@ static union recorder_rule compile(const struct known_pc *known)
 	const struct frame_rule *from = &known->rule;
 	union recorder_rule rule = { .location = known->location,
 				     .kind = RULE_ASK,
-				     .plumbing = known->plumbing };
+				     .plumbing = known->plumbing,
+				     .passes_little = known->passes_little };
 	if (known->role == ROLE_OWN || known->role == ROLE_SIGNAL_RETURN || known->watched) {
 		rule.kind = RULE_ASK;
 	} else if (from->shape == FRAME_OUTERMOST) {
@@ -322,6 +326,18 @@ void unwinder_learn_ahead(struct unwinder *unwinder)
 		learn(unwinder, pc = next + module->bias, false, true);
 	}
 	unwinder->learnt_to = pc;
+}
+
+bool unwinder_call_passes_little(struct unwinder *unwinder, remote_addr pc)
+{
+	unwinder->copy = NULL;
+	struct known_pc known = *learn(unwinder, pc, false, true);
+	if (known.passes_little)
+		return true;
+	known.passes_little =
+		known.module && known.role != ROLE_RETURN_POINT &&
+		stack_args_of_call_fit(known.module->image, pc - known.module->bias, RECORDER_MAX_COPY_BYTES);
+	return known.passes_little && remember(unwinder, pc, &known);
 }
 
 static bool read_word(void *data, remote_addr address, uint64_t *word)

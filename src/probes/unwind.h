@@ -72,3 +72,6 @@ const struct unwound_stack *unwinder_walk(struct unwinder *unwinder, const struc
 /** Call after a walk. While new return addresses come one behind the other, as those of a long initializer do,
  * it learns the next ones too. */
 void unwinder_learn_ahead(struct unwinder *unwinder);
+/** Whether the call that returns to @pc has no more stack arguments than a stub copies. Its rule then says so.
+ */
+bool unwinder_call_passes_little(struct unwinder *unwinder, remote_addr pc);

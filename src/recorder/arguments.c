@@ -9,11 +9,9 @@ enum { STEP_ASIDE = -1 };
 
 /** Where the arguments in the caller's frame end at the latest; 0 if only memspy can tell. */
 static remote_addr frame_end(struct recorder_shared *shared, const struct recorder_slot *slot,
-			     const struct wrapped_call *call)
+			     const struct wrapped_call *call, union recorder_rule rule)
 {
 	const remote_addr sp = call->caller_sp, fp = call->state->kept.fp;
-	uint64_t count = peek(shared->rule_count);
-	union recorder_rule rule = rule_find(shared->rules + count, count - 1, word_at(sp - 8));
 	remote_addr end = rule.kind == RULE_FROM_SP     ? sp + rule.offset - 8
 			  : rule.kind == RULE_FROM_FP   ? fp + rule.offset - 8
 			  : rule.kind == RULE_REALIGNED ? fp
@@ -26,7 +24,9 @@ static remote_addr frame_end(struct recorder_shared *shared, const struct record
 static int64_t bytes_to_pass(struct recorder_shared *shared, struct recorder_slot *slot,
 			     const struct wrapped_call *call)
 {
-	remote_addr end = frame_end(shared, slot, call);
+	uint64_t count = peek(shared->rule_count);
+	union recorder_rule rule = rule_find(shared->rules + count, count - 1, word_at(call->caller_sp - 8));
+	remote_addr end = frame_end(shared, slot, call, rule);
 	if (!end && !slot_ask_of_call(shared, slot, QUESTION_FRAME, call))
 		return STEP_ASIDE;
 	uint64_t size_bytes = (end ? end - call->caller_sp : slot->answer.frame_bytes) & -8ULL;
@@ -40,8 +40,9 @@ static int64_t bytes_to_pass(struct recorder_shared *shared, struct recorder_slo
 		size_bytes = 8ULL * call->tag.reach_words;
 	if (size_bytes <= RECORDER_MAX_COPY_BYTES)
 		return (int64_t)size_bytes;
-	slot_ask_of_call(shared, slot, QUESTION_TOO_LARGE, call);
-	return STEP_ASIDE;
+	return rule.passes_little || slot_ask_of_call(shared, slot, QUESTION_TOO_LARGE, call)
+		       ? RECORDER_MAX_COPY_BYTES
+		       : STEP_ASIDE;
 }
 
 void recorder_measure(uint64_t tag_word, struct arch_return_state *state, remote_addr caller_sp)

@@ -104,9 +104,10 @@ union recorder_rule {
 		uint64_t location : 24;
 		uint64_t fp_words : 8; /* the caller's fp is saved this far below the CFA; 0 if it is not */
 		uint64_t kind : 4;
-		uint64_t plumbing : 1; /* no stack starts with this frame: it is the allocator's or an
-					  operator's */
-		uint64_t offset : 27;
+		uint64_t plumbing : 1;      /* no stack starts with this frame: it is the allocator's or an
+					       operator's */
+		uint64_t passes_little : 1; /* its call has no more stack arguments than a stub copies */
+		uint64_t offset : 26;
 	};
 };
 
@@ -172,7 +173,7 @@ enum { RECORDER_MAX_EVENT_BYTES = (4 + ARCH_MAX_ARGS + RECORDER_STACK_CAPACITY /
 enum recorder_question {
 	QUESTION_STACK,
 	QUESTION_FRAME,     /* the same, before a call whose stack arguments are to be copied */
-	QUESTION_TOO_LARGE, /* they cannot be */
+	QUESTION_TOO_LARGE, /* may a part of the frame stand for all of it? If not, there is no answer */
 	QUESTION_ENTRY,
 	QUESTION_RETURN,   /* before its event is published */
 	QUESTION_TRIPWIRE, /* after that */

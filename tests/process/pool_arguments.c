@@ -48,6 +48,11 @@ TEST(arguments_on_the_stack_reach_their_function)
 			       0);
 			assert_int_equal(live_bytes_in(functions[k][0], "call_wide"), 3 * 48);
 		}
+		FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size) alloc=wide_copied(size) alloc=wide(size)",
+				  relay_path(builds[i])),
+		       0);
+		assert_int_equal(live_bytes_in("wide_variadic", "call_with_path"), 2 * 48);
+		assert_int_equal(live_bytes_in("wide_variadic", "call_with_ledger"), 48);
 	}
 	// Its third argument is in the register that is usually the fifth.
 	FINISH(MEMSPY_RUN("--pool=alloc=wide_foreign(_,_,_,_,size)", relay_path("cc -g")), 0);
@@ -58,16 +63,32 @@ TEST(of_a_large_frame_only_a_part_is_copied_if_that_is_enough)
 {
 	const char *relay = relay_path("cc");
 	static const char *const functions[] = { "wide_direct", "wide_indirect", "narrow_indirect",
-						 "narrow_with_local" };
+						 "narrow_with_local", "wide_variadic" };
 	for (size_t i = 0; i < G_N_ELEMENTS(functions); i++) {
 		FINISH(MEMSPY_RUN(text_of("--pool=alloc=%s(size)", functions[i]), relay, "large"), 0);
 		assert_int_equal(live_bytes_in(functions[i], "call_from_large_frame"), 48);
 	}
-	struct process *spy = FINISH(MEMSPY_RUN("--pool=alloc=wide_variadic(size)", "--follow", "sh", "-c",
-						text_of("'%s' large; echo $?", relay)),
-				     125);
-	assert_contains(spy->err->str, "wide_variadic may take arguments on the stack");
-	assert_string_equal(spy->out->str, "0\n");
+}
+
+TEST(a_call_with_more_arguments_than_a_stub_copies_is_left_alone)
+{
+	static const char *const builds[] = { "cc",
+					      "cc -DARCHIVE_WORDS=2000",
+					      "cc -DARCHIVE_WORDS=2000 -static",
+					      "cc -DARCHIVE_WORDS=2000 -fno-plt",
+					      "cc -maccumulate-outgoing-args",
+					      "cc -mstringop-strategy=rep_byte",
+					      "cc -mstringop-strategy=unrolled_loop",
+					      "cc -mstringop-strategy=vector_loop",
+					      "clang-22 -std=gnu23" };
+	for (size_t i = 0; i < G_N_ELEMENTS(builds); i++) {
+		struct process *spy =
+			FINISH(MEMSPY_RUN("--pool=alloc=wide_archive(size)", "--follow", "sh", "-c",
+					  text_of("'%s' archive; echo $?", relay_path(builds[i]))),
+			       125);
+		assert_contains(spy->err->str, "wide_archive may have over 2 KiB of arguments");
+		assert_string_equal(spy->out->str, "0\n");
+	}
 	assert_refusal(MEMSPY_RUN("--pool=alloc=wide(_,_,_,_,_,_,size)", relay_path("cc")), 125,
 		       "among its first 6");
 }
@@ -97,9 +118,7 @@ TEST(a_function_may_end_in_one_that_has_only_register_arguments)
 
 static struct process *porter_start(void)
 {
-	struct process *porter = START(build("fixtures/porter.cpp", "c++ -O2 -g {src} -o {out}"));
-	process_expect(porter, "ready");
-	return porter;
+	return puppet_start(build("fixtures/porter.cpp", "c++ -O2 -g {src} -o {out}"));
 }
 
 static void porter_do(struct process *porter, const char *command, const char *answer)
@@ -169,6 +188,7 @@ int main(void)
 		CASE(a_function_whose_arguments_have_moved_is_refused),
 		CASES_FOR_BOTH_PROBES(arguments_on_the_stack_reach_their_function),
 		CASE(of_a_large_frame_only_a_part_is_copied_if_that_is_enough),
+		CASE(a_call_with_more_arguments_than_a_stub_copies_is_left_alone),
 		CASE(a_function_may_end_in_one_that_has_only_register_arguments),
 		CASES_FOR_BOTH_PROBES(stack_arguments_go_with_exceptions_and_coroutines),
 		CASE(a_call_with_copied_arguments_outlives_memspy),

@@ -211,6 +211,57 @@ void arch_visit_calls(const struct arch_code *code,
 			visit(data, at, instruction.target);
 }
 
+/** It includes what is pushed. */
+static uint64_t bytes_stored(const struct instruction *instruction)
+{
+	for (const ZydisDecodedOperand *operand = instruction->operands;
+	     operand < instruction->operands + instruction->info.operand_count; operand++)
+		if (operand->type == ZYDIS_OPERAND_TYPE_MEMORY &&
+		    (operand->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE))
+			return operand->size / 8U;
+	return 0;
+}
+
+/** Whether it copies a string, or ends a loop that has a store and no call. */
+static bool repeats_a_store(const struct instruction *instruction, remote_addr last_call,
+			    remote_addr last_store)
+{
+	if (instruction->info.attributes & ZYDIS_ATTRIB_HAS_REP)
+		return instruction->operands[1].type == ZYDIS_OPERAND_TYPE_MEMORY;
+	return instruction->info.meta.category == ZYDIS_CATEGORY_COND_BR && instruction->target > last_call &&
+	       instruction->target <= last_store;
+}
+
+bool arch_copies_before_call(const struct arch_code *code, uint64_t size_bytes,
+			     enum arch_callee (*classify)(void *data, remote_addr target), void *data)
+{
+	bool has_copied = false, has_large_size = false;
+	uint64_t stored_bytes = 0;
+	remote_addr last_call = 0, last_store = 0;
+	struct instruction instruction = { .next = code->address };
+	while (instruction_decode(code, instruction.next, &instruction)) {
+		if (instruction.info.mnemonic != ZYDIS_MNEMONIC_CALL) {
+			const ZydisDecodedOperand *from = &instruction.operands[1];
+			has_large_size |= writes(&instruction, ZYDIS_REGISTER_RDX) &&
+					  from->type == ZYDIS_OPERAND_TYPE_IMMEDIATE &&
+					  from->imm.value.u > size_bytes;
+			has_copied |= repeats_a_store(&instruction, last_call, last_store);
+			stored_bytes += bytes_stored(&instruction);
+			last_store = bytes_stored(&instruction) ? instruction.address : last_store;
+		} else if (instruction.next == code->address + code->size_bytes) {
+			return has_copied || stored_bytes > size_bytes;
+		} else {
+			enum arch_callee callee = classify(data, instruction.target);
+			has_copied = callee == ARCH_CALLEE_COPIES ||
+				     (callee == ARCH_CALLEE_UNKNOWN && has_large_size);
+			has_large_size = false;
+			stored_bytes = 0;
+			last_call = instruction.address;
+		}
+	}
+	return true;
+}
+
 /** False unless the code at @address is a jump, perhaps behind a landing pad. */
 static bool decode_jump(const struct arch_code *code, remote_addr address, struct instruction *jump)
 {
