@@ -211,6 +211,7 @@ bool leak_scan_read(struct leak_scan *scan, struct heap *heap, const GArray *thr
 	// What glibc was seen to take holds no memory of the program's own, and its blocks are all tracked.
 	taken->reading.skipped = taken->knows_all_blocks ? taken->seen : NULL;
 	leak_scan_find_blocks(scan, heap);
+	taken->reading.late_bins = NULL;
 	if (taken->knows_all_blocks || glibc_bins_are_empty(scan->bins))
 		g_clear_pointer(&scan->bins, glibc_bins_free);
 	if (!taken->succeeded)

@@ -31,7 +31,6 @@ static void require_reading_filters(void)
 		"CAP_SYS_ADMIN and no seccomp filter");
 }
 
-/** Copies what another user must be able to run into this test's folder. */
 TEST(a_filter_that_forbids_what_is_needed_is_named)
 {
 	require_reading_filters();
