@@ -15,6 +15,7 @@ void graph_init(struct graph *graph, memory_room *room)
 				 .lined_tiles = 1,
 				 .crowded_words = g_array_new(FALSE, FALSE, sizeof(remote_addr)),
 				 .starting_tiles = g_array_new(FALSE, FALSE, sizeof(struct starting_tile)) };
+	g_mutex_init(&graph->growth);
 	// These stay empty, for the tiles that have no block.
 	segment_reserve(&graph->lines, sizeof(struct graph_line[GRAPH_TILE_LINES]));
 	segment_reserve(&graph->ragged, sizeof(bool));
@@ -24,6 +25,7 @@ void graph_clear(struct graph *graph)
 {
 	for (guint i = 0; i < graph->used_regions->len; i++)
 		g_free(graph->regions[g_array_index(graph->used_regions, uint64_t, i)].tiles);
+	g_mutex_clear(&graph->growth);
 	g_free(graph->regions);
 	g_array_unref(graph->used_regions);
 	g_array_unref(graph->starting_tiles);
@@ -47,21 +49,46 @@ static struct graph_region *use_region(struct graph *graph, remote_addr address)
 
 static uint32_t *use_tile(struct graph *graph, remote_addr address)
 {
+	g_autoptr(GMutexLocker) lock = g_mutex_locker_new(&graph->growth);
 	struct graph_region *region = use_region(graph, address);
 	if (!region->tiles) {
-		region->tiles = g_new0(uint32_t, GRAPH_REGION_TILES);
+		uint32_t *tiles = g_new0(uint32_t, GRAPH_REGION_TILES);
 		for (size_t i = 0; region->all && i < GRAPH_REGION_TILES; i++)
-			region->tiles[i] = region->all;
+			tiles[i] = region->all;
+		g_atomic_pointer_set(&region->tiles, tiles);
 	}
 	return &region->tiles[address / GRAPH_TILE_BYTES % GRAPH_REGION_TILES];
+}
+
+/** A block has lines in its first tile and its last. */
+static size_t tiles_with(const struct graph *graph, size_t block_count)
+{
+	return graph->lined_tiles + 2 * block_count;
+}
+
+static void reserve_tiles(struct graph *graph, size_t count)
+{
+	segment_reserve(&graph->ragged, count * sizeof(bool));
+	segment_reserve(&graph->lines, count * sizeof(struct graph_line[GRAPH_TILE_LINES]));
+}
+
+void graph_reserve_lines(struct graph *graph, size_t block_count)
+{
+	reserve_tiles(graph, tiles_with(graph, block_count));
+}
+
+bool graph_has_lines_for(const struct graph *graph, size_t block_count)
+{
+	return tiles_with(graph, block_count) <=
+	       MIN(graph->ragged.size_bytes / sizeof(bool),
+		   graph->lines.size_bytes / sizeof(struct graph_line[GRAPH_TILE_LINES]));
 }
 
 [[gnu::noinline]] static uint32_t give_lines(struct graph *graph, remote_addr address)
 {
 	uint32_t *entry = use_tile(graph, address), tile = graph->lined_tiles++;
 	room_take(graph->room, sizeof(struct graph_line[GRAPH_TILE_LINES]));
-	segment_reserve(&graph->ragged, graph->lined_tiles * sizeof(bool));
-	segment_reserve(&graph->lines, graph->lined_tiles * sizeof(struct graph_line[GRAPH_TILE_LINES]));
+	reserve_tiles(graph, tile + 1UL);
 	for (size_t i = 0; i < GRAPH_TILE_LINES; i++)
 		graph_line_in(graph, tile, 0)[i].whole = *entry ? UINT64_MAX : 0;
 	return *entry = tile;
@@ -105,7 +132,8 @@ static void paint(struct graph *graph, struct remote_range range, bool is_block)
 	paint(graph,
 	      (struct remote_range){ align_up(block.start, GRAPH_WORD), align_down(block.end, GRAPH_WORD) },
 	      true);
-	graph->has_unaligned_block |= block.start % GRAPH_WORD != 0;
+	if (block.start % GRAPH_WORD && !graph->has_unaligned_block)
+		graph->has_unaligned_block = true;
 	return use_line(graph, block.start);
 }
 
@@ -139,6 +167,12 @@ static inline void fetch_ahead(const struct graph *graph, const struct block_row
 	arch_prefetch_for_write(graph_line_place(graph, tile, ahead->start + block_row_size(ahead)));
 }
 
+[[gnu::noinline]] static void note_crowded(struct graph *graph, remote_addr word)
+{
+	g_autoptr(GMutexLocker) lock = g_mutex_locker_new(&graph->growth);
+	g_array_append_val(graph->crowded_words, word);
+}
+
 void graph_add_tracked(struct graph *graph, const struct block_row *rows, size_t count)
 {
 	for (const struct block_row *row = rows; row < rows + count; row++) {
@@ -148,8 +182,7 @@ void graph_add_tracked(struct graph *graph, const struct block_row *rows, size_t
 			continue;
 		struct graph_line *line = fill(graph, block);
 		if (G_UNLIKELY(line->starts & graph_bit(block.start)))
-			g_array_append_vals(graph->crowded_words,
-					    &(remote_addr){ align_down(block.start, GRAPH_WORD) }, 1);
+			note_crowded(graph, align_down(block.start, GRAPH_WORD));
 		line->starts |= graph_bit(block.start);
 		line->tracked |= graph_bit(block.start);
 		if (block.end % GRAPH_WORD) {

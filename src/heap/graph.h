@@ -61,9 +61,10 @@ struct graph {
 	struct graph_region *regions;
 	GArray *used_regions; /* uint64_t */
 	struct segment lines;
-	uint32_t lined_tiles;
+	_Atomic uint32_t lined_tiles;
+	GMutex growth;         /* of the lists of regions, tiles and crowded words */
 	struct segment ragged; /* bool, for each of those: whether a block ends inside one of its words */
-	bool has_unaligned_block;
+	_Atomic bool has_unaligned_block;
 	/* Where several blocks start in one word, the last has the word's node. Each byte has one more, for the
 	 * others. */
 	GArray *crowded_words; /* remote_addr */
@@ -94,6 +95,9 @@ graph_change graph_add_older;
 graph_change graph_remove;
 /** For rows of one block. Where two overlap, what follows the later start is the later one's. */
 graph_change graph_add_tracked;
+/** Threads may add tracked blocks at once, to separate tiles, while there are lines for all those blocks. */
+void graph_reserve_lines(struct graph *graph, size_t block_count);
+bool graph_has_lines_for(const struct graph *graph, size_t block_count);
 
 /** Call once all blocks are added. False if there are too many. */
 bool graph_number(struct graph *graph);

@@ -79,13 +79,21 @@ void live_table_make_room(struct live_table *table, struct live_shard *full)
 	shard_free(full);
 }
 
+struct live_cursor live_table_share(const struct live_table *table, struct work_share share)
+{
+	size_t first = share_edge(share, DIRECTORY_SIZE, 0);
+	return (struct live_cursor){ align_up(first, span_of(table->directory[first])), 0,
+				     DIRECTORY_SIZE - share_edge(share, DIRECTORY_SIZE, 1) };
+}
+
 const struct live_entry *live_table_slice(const struct live_table *table, struct live_cursor *cursor,
 					  size_t limit, size_t *count)
 {
 	*count = 0;
 	if (cursor->shard < DIRECTORY_SIZE && cursor->entry > table->directory[cursor->shard]->mask)
-		*cursor = (struct live_cursor){ cursor->shard + span_of(table->directory[cursor->shard]), 0 };
-	if (cursor->shard >= DIRECTORY_SIZE)
+		*cursor = (struct live_cursor){ cursor->shard + span_of(table->directory[cursor->shard]), 0,
+						cursor->left_out };
+	if (cursor->shard >= DIRECTORY_SIZE - cursor->left_out)
 		return NULL;
 	const struct live_shard *shard = table->directory[cursor->shard];
 	*count = MIN(limit, shard->mask + 1ULL - cursor->entry);

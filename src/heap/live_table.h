@@ -5,6 +5,7 @@
 #pragma once
 
 #include "arch/arch.h"
+#include "target/helper.h"
 #include "target/segment.h"
 
 static constexpr uint64_t LIVE_VALUE_MASK = (1ULL << 48) - 1;
@@ -48,7 +49,11 @@ void live_table_make_room(struct live_table *table, struct live_shard *shard);
 
 struct live_cursor {
 	size_t shard, entry;
+	size_t left_out; /* at the end of the directory */
 };
+
+/** For one of @share.count parts of a table that does not change. */
+struct live_cursor live_table_share(const struct live_table *table, struct work_share share);
 
 /** The next entries, full or empty, @limit at most; NULL at the end. If the table changes meanwhile, some may
  * be missed or met twice. */

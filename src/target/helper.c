@@ -38,11 +38,15 @@ static void do_shared_job(void *data, void *)
 	job->do_share(job->work, job->share);
 }
 
+unsigned helpers_for(size_t worthwhile)
+{
+	return worthwhile > 1 ? (unsigned)MIN(MIN(worthwhile, MAX_SHARES), g_get_num_processors()) : 1;
+}
+
 unsigned helpers_share(size_t worthwhile, void (*do_share)(void *work, struct work_share share), void *work)
 {
 	struct shared_job jobs[MAX_SHARES];
-	unsigned count =
-		worthwhile > 1 ? (unsigned)MIN(MIN(worthwhile, MAX_SHARES), g_get_num_processors()) : 1;
+	unsigned count = helpers_for(worthwhile);
 	for (unsigned i = 1; i < count; i++) {
 		jobs[i] = (struct shared_job){ do_share, work, { i, count }, NULL };
 		jobs[i].thread = helper_start(do_shared_job, &jobs[i]);

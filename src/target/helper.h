@@ -16,8 +16,9 @@ struct work_share {
 	unsigned index, count;
 };
 
-/** Splits some work into @worthwhile shares, or as many as there are processors, and does them side by side.
- * Returns their number, which is from 1 to MAX_SHARES. */
+/** The number of shares: @worthwhile, or as many as there are processors, from 1 to MAX_SHARES. */
+unsigned helpers_for(size_t worthwhile);
+/** Splits some work into those, and does them side by side. Returns their number. */
 unsigned helpers_share(size_t worthwhile, void (*do_share)(void *work, struct work_share share), void *work);
 
 /** Where the part of @share starts among @size things; with a @step of 1, where it ends. */
