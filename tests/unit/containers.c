@@ -1,5 +1,6 @@
 /* The hand-written containers, against GLib's. */
 #include "heap/live_table.h"
+#include "heap/piles.h"
 #include "heap/range_set.h"
 #include "heap/scanner.h"
 #include "heap/stack_tree.h"
@@ -267,6 +268,56 @@ TEST(older_blocks_side_by_side_are_a_node_each)
 	}
 }
 
+struct shared_table {
+	struct live_table live;
+	struct live_cursor cursors[MAX_SHARES];
+	bool has_begun[MAX_SHARES];
+};
+
+static bool pile_up_share(void *data, struct work_share share, struct piles *piles)
+{
+	struct shared_table *table = data;
+	if (!table->has_begun[share.index])
+		table->cursors[share.index] = live_table_share(&table->live, share);
+	table->has_begun[share.index] = true;
+	for (struct live_gathering full;
+	     !piles->is_full && live_table_gather(&table->live, &table->cursors[share.index], &full);)
+		for (const struct live_entry **entry = full.entries; entry < full.entries + full.count; entry++)
+			pile_up(piles, (struct remote_range){ (*entry)->address,
+							      (*entry)->address + (*entry)->size_low });
+	return piles->is_full;
+}
+
+TEST(piles_on_several_threads_make_the_graph_that_one_does)
+{
+	enum { COUNT = 600000, SHARD_BITS = 14 };
+	g_autoptr(GRand) random = g_rand_new_with_seed(1);
+	g_autofree struct shared_table *table = g_new0(struct shared_table, 1);
+	struct graph piled, plain;
+	memory_room room = INT64_MAX;
+	graph_init(&piled, &room);
+	graph_init(&plain, &room);
+	live_table_init(&table->live, SHARD_BITS);
+	remote_addr at = 0x7e00ffff0000;
+	for (int i = 0; i < COUNT; i++) {
+		uint64_t size_bytes = 1 + (g_rand_int(random) >> (i % 20 ? 25 : i % 1000 ? 16 : 10));
+		graph_add_tracked(&plain, ROW_OF(at, at + size_bytes), 1);
+		live_table_put(&table->live, at, (struct live_block){ size_bytes, 1 });
+		at = align_up(at + size_bytes, i % 100 ? 8 : 1);
+	}
+	piles_add_tracked(&piled, pile_up_share, table, COUNT);
+	assert_true(graph_number(&piled) && graph_number(&plain));
+	assert_int_equal(piled.node_count, plain.node_count);
+	for (at = plain.span.start; at < plain.span.end; at += GRAPH_LINE_BYTES) {
+		struct graph_line got = graph_line(&piled, at), wanted = graph_line(&plain, at);
+		assert_true(got.starts == wanted.starts && got.whole == wanted.whole &&
+			    got.tracked == wanted.tracked);
+	}
+	live_table_clear(&table->live);
+	graph_clear(&piled);
+	graph_clear(&plain);
+}
+
 TEST(a_graph_stops_growing_when_its_room_is_used_up)
 {
 	enum { ROOM_BYTES = 100000 };
@@ -290,6 +341,7 @@ int main(void)
 		CASE(the_graph_finds_each_block_by_its_edges_and_no_gap),
 		CASE(two_unaligned_blocks_can_share_a_word),
 		CASE(older_blocks_side_by_side_are_a_node_each),
+		CASE(piles_on_several_threads_make_the_graph_that_one_does),
 		CASE(a_graph_stops_growing_when_its_room_is_used_up),
 	};
 	return RUN_CASES(cases);
