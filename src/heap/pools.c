@@ -24,6 +24,12 @@ static void owner_free(void *data)
 	g_free(data);
 }
 
+/** GLib's own hash would drop the thread. */
+static guint hash_key(const void *key)
+{
+	return (guint)(GPOINTER_TO_SIZE(key) * ARCH_MULTIPLIER >> 32);
+}
+
 static const struct pool *spec_of(const struct heap *heap, size_t kind)
 {
 	return heap->setup.pools->pdata[kind - HEAP_FIRST_POOL];
@@ -41,7 +47,7 @@ void pools_init(struct heap *heap)
 		struct pool_heap *pool = pool_of(heap, kind);
 		live_table_init(&pool->live, LIVE_SHARD_BITS);
 		live_table_init(&pool->places, LIVE_SHARD_BITS);
-		pool->owners = g_hash_table_new_full(NULL, NULL, NULL, owner_free);
+		pool->owners = g_hash_table_new_full(hash_key, NULL, NULL, owner_free);
 		pool->sites = heap->other_sites[kind];
 	}
 }

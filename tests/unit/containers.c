@@ -65,7 +65,7 @@ TEST(the_stack_tree_has_one_node_for_each_path)
 		uint32_t node = STACK_ROOT;
 		for (int depth = g_rand_int_range(random, 1, 12); depth > 0; depth--) {
 			uint32_t location = (uint32_t)g_rand_int_range(random, 1, depth == 3 ? 500 : 4);
-			void *key = GSIZE_TO_POINTER((uint64_t)node << 32 | location);
+			void *key = GSIZE_TO_POINTER((uint64_t)node << 9 | location);
 			if (!g_hash_table_contains(expected, key))
 				g_hash_table_insert(expected, key,
 						    GUINT_TO_POINTER(g_hash_table_size(expected) + 1));
