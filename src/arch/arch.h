@@ -278,13 +278,13 @@ void arch_visit_exits(const struct arch_code *code, bool (*visit)(void *data, st
 /** Calls @visit for each direct call in @code. */
 void arch_visit_calls(const struct arch_code *code,
 		      void (*visit)(void *data, remote_addr pc, remote_addr target), void *data);
-enum arch_callee { ARCH_CALLEE_UNKNOWN, ARCH_CALLEE_COPIES, ARCH_CALLEE_OTHER };
 /**
- * Whether the call that ends @code, which starts with an instruction, may have over @size_bytes of arguments.
- * Compilers put so much in place with a copy, and make no other call in between.
+ * The most that the call at the end of @code, which starts with an instruction, can have as arguments on the
+ * stack. Compilers put those in place with stores and copies of a fixed size, and make no other call in
+ * between.
  */
-bool arch_copies_before_call(const struct arch_code *code, uint64_t size_bytes,
-			     enum arch_callee (*classify)(void *data, remote_addr target), void *data);
+uint64_t arch_bytes_copied_for_call(const struct arch_code *code,
+				    bool (*may_copy)(void *data, remote_addr target), void *data);
 /** If @code only jumps through a pointer at a fixed address, as a PLT entry does, that address; else 0. */
 remote_addr arch_slot_jumped_through(const struct arch_code *code);
 /** Whether an ELF relocation of this type fills a slot of the GOT with a symbol's address. */

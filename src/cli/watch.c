@@ -282,6 +282,7 @@ static void run_loop(struct watch *watch)
 		unsigned long turnover = watch->workshop.turnover;
 		int64_t now_us = g_get_monotonic_time();
 		handle_signals(watch, now_us);
+		targets_mind_timeouts(now_us);
 		if (watch->dashboard)
 			obey_dashboard(watch);
 		if (now_us >= watch->next_memory_check_us) {

@@ -91,9 +91,7 @@ static void run_rounds(struct graph *graph, block_source *source, void *data, si
 		change(graph, (const struct block_row *)sprawlers->data, sprawlers->len);
 	}
 	segment_free(&rounds.rows);
-	// A graph that has lacked room stays so.
-	if (*graph->room >= 0)
-		room_give_back(graph->room, size_bytes);
+	room_give_back(graph->room, size_bytes);
 }
 
 void piles_add_tracked(struct graph *graph, block_source *source, void *data, size_t count)

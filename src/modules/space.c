@@ -1,6 +1,7 @@
 #include "modules/space.h"
 
 #include <string.h>
+#include <sys/resource.h>
 
 enum { LOWEST_MAPPABLE = 1 << 16 };
 
@@ -228,24 +229,41 @@ remote_addr space_scratch(struct space *space)
 	return space->scratch = best;
 }
 
+bool space_is_in_way_of_stack(const struct space *space, remote_addr address)
+{
+	enum { MOST_ROOM_BYTES = 256 << 20, GUARD_BYTES = 1 << 20 };
+	const struct mapping *row = space->maps->rows, *end = row + space->maps->count;
+	while (row < end && row->range.start <= address)
+		row++;
+	if (row == end || strcmp(row->path, "[stack]") != 0)
+		return row == end;
+	struct rlimit limit = { RLIM_INFINITY, RLIM_INFINITY };
+	prlimit(target_pid(space->target), RLIMIT_STACK, NULL, &limit);
+	// The program may yet raise its limit.
+	return row->range.start - address <
+	       CLAMP(limit.rlim_cur, MOST_ROOM_BYTES / 4, MOST_ROOM_BYTES) + GUARD_BYTES;
+}
+
 remote_addr space_gap_near(const struct space *space, const struct loaded_module *module, size_t size_bytes)
 {
 	const struct mapping *rows = space->maps->rows;
-	const struct mapping *lowest_above = NULL;
-	remote_addr best = 0;
-	for (size_t i = 0; i < space->maps->count; i++) {
+	remote_addr below = 0, above = 0;
+	for (size_t i = 0; i < space->maps->count && !above; i++) {
 		remote_addr start = i ? rows[i - 1].range.end : LOWEST_MAPPABLE;
 		remote_addr end = rows[i].range.start;
-		if (end < start + size_bytes || strcmp(rows[i].path, "[stack]") == 0)
+		if (end < start + size_bytes)
 			continue;
-		// The top of a gap is the last of it that a heap growing from below would reach.
-		if (end <= module->range.start && module->range.start - end < ARCH_JUMP_REACH_BYTES)
-			best = end - size_bytes;
-		else if (!lowest_above && start >= module->range.end &&
-			 end - module->range.end < ARCH_JUMP_REACH_BYTES)
-			lowest_above = &rows[i];
+		// The top of a gap is the last of it that a heap growing from below would reach, and the bottom
+		// is the last for a stack.
+		remote_addr at = strcmp(rows[i].path, "[stack]") == 0 ? start : end - size_bytes;
+		if (space_is_in_way_of_stack(space, at + size_bytes - 1))
+			continue;
+		if (at < module->range.start && module->range.start - at < ARCH_JUMP_REACH_BYTES)
+			below = at;
+		else if (at >= module->range.end && at - module->range.end < ARCH_JUMP_REACH_BYTES)
+			above = at;
 	}
-	return best || !lowest_above ? best : lowest_above->range.start - size_bytes;
+	return below ? below : above;
 }
 
 size_t space_read_code(void *data, remote_addr address, void *buffer, size_t size_bytes)

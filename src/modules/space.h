@@ -40,6 +40,8 @@ enum {
 /** SPACE_SCRATCH_BYTES at the start of some module's slack, the same while that is loaded; 0 if there is no
  * room. */
 remote_addr space_scratch(struct space *space);
+/** Whether the first thread's stack may grow to the unmapped @address. */
+bool space_is_in_way_of_stack(const struct space *space, remote_addr address);
 /** The start of @size_bytes of unmapped memory within a jump of @module, clear of where heap and stack grow; or
  * 0. */
 remote_addr space_gap_near(const struct space *space, const struct loaded_module *module, size_t size_bytes);

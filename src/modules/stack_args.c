@@ -201,15 +201,13 @@ struct stack_args stack_args_of(struct image *image, struct remote_range functio
 	return (struct stack_args){ has_none ? 0 : search.doubted_bytes, search.found.may_vary };
 }
 
-static enum arch_callee classify(void *data, remote_addr target)
+static bool may_copy(void *data, remote_addr target)
 {
 	const struct search *search = data;
 	const struct import *import = import_at(search->imports, slot_at(search->image, target));
 	const struct symbol *symbol = image_function_at(search->image, target);
 	const char *name = import ? import->name : symbol ? symbol->name : NULL;
-	return !name                                               ? ARCH_CALLEE_UNKNOWN
-	       : strstr(name, "memcpy") || strstr(name, "memmove") ? ARCH_CALLEE_COPIES
-								   : ARCH_CALLEE_OTHER;
+	return !name || strstr(name, "memcpy") || strstr(name, "memmove");
 }
 
 bool stack_args_of_call_fit(struct image *image, remote_addr return_address, uint64_t size_bytes)
@@ -219,6 +217,6 @@ bool stack_args_of_call_fit(struct image *image, remote_addr return_address, uin
 		return false;
 	g_autoptr(GArray) imports = read_imports(image);
 	struct arch_code code = image_code(image, (struct remote_range){ caller.start, return_address });
-	return !arch_copies_before_call(&code, size_bytes, classify,
-					&(struct search){ .image = image, .imports = imports });
+	return arch_bytes_copied_for_call(&code, may_copy,
+					  &(struct search){ .image = image, .imports = imports }) <= size_bytes;
 }

@@ -89,8 +89,8 @@ static bool lead_back(struct probes *probes, struct injection *injection, const 
 			 : 0;
 	}
 	add_patch(patches->passages, arch_jump(placement->borrowed.hiding_place, to));
-	return to ||
-	       fail(error, ERROR_FAILED, "there is no free address near %s", placement->lender->module->path);
+	return to || fail(error, ERROR_FAILED, "there is no free address near %s%s",
+			  placement->lender->module->path, probes->engine->remedy);
 }
 
 /** The jump of @plan can lead only where the bytes behind its function, as they are about to be, allow. */

@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 
 enum { STOP_TRIES = 8, BUSY_NAP_US = 20000, LEFTOVER_TRIES = 12, REMOVAL_TRIES = 40 };
-enum { STACK_ROOM_BYTES = 256 << 20, MAX_TRAMPOLINE_SEARCH_BYTES = 16 * ARCH_PAGE_BYTES };
+enum { MAX_TRAMPOLINE_SEARCH_BYTES = 16 * ARCH_PAGE_BYTES };
 
 static void probed_module_free(void *data)
 {
@@ -145,21 +145,12 @@ bool probes_map_stubs(struct probes *probes, struct injection *injection, struct
 		return false;
 	remote_addr start = space_gap_near(probes->space, placement->module, size_bytes);
 	if (!start)
-		return fail(error, ERROR_FAILED, "there is no free address near %s",
-			    placement->module->module->path);
+		return fail(error, ERROR_FAILED, "there is no free address near %s%s",
+			    placement->module->module->path, probes->engine->remedy);
 	struct remote_range stubs = { start, start + size_bytes };
 	if (!map_code(probes, injection, stubs, error))
 		return false;
 	placement->stubs = stubs;
-	return true;
-}
-
-static bool is_in_way_of_stack(const struct maps *list, remote_addr address)
-{
-	for (const struct mapping *row = list->rows; row < list->rows + list->count; row++)
-		if (row->range.start > address)
-			return strcmp(row->path, "[stack]") == 0 &&
-			       row->range.start - address < STACK_ROOM_BYTES;
 	return true;
 }
 
@@ -175,7 +166,7 @@ remote_addr probes_map_trampoline(struct probes *probes, struct injection *injec
 		bool ours = changes_have_code_at(probes->changes, at) &&
 			    changes_have_code_at(probes->changes, at + sizeof code) &&
 			    !maps_find(space_maps(probes->space), at);
-		if (!ours && (is_in_way_of_stack(space_maps(probes->space), at) ||
+		if (!ours && (space_is_in_way_of_stack(probes->space, at) ||
 			      !map_code(probes, injection, pages, NULL))) {
 			at = pages.start + ARCH_PAGE_BYTES;
 		} else if (!target_read(probes->target, at, code, sizeof code, NULL) ||

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <glib.h>
+#include <stdatomic.h>
 #include <stdint.h>
 
 enum { HUGE_PAGE_BYTES = 2 << 20 };
@@ -16,9 +17,12 @@ static inline bool room_take(memory_room *room, uint64_t size_bytes)
 	return (*room -= (int64_t)size_bytes) >= 0;
 }
 
+/** Once too much has been used, something has been left out, so the room stays negative. */
 static inline void room_give_back(memory_room *room, uint64_t size_bytes)
 {
-	*room += (int64_t)size_bytes;
+	for (int64_t left = *room;
+	     left >= 0 && !atomic_compare_exchange_weak(room, &left, left + (int64_t)size_bytes);)
+		continue;
 }
 
 /** For a large table, before it is touched. */

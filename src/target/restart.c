@@ -95,6 +95,26 @@ static int64_t timeout_us(const struct target *target, const struct fragile_call
 	}
 }
 
+/** The first of those that a call would overrun. */
+static int64_t next_deadline_us = INT64_MAX;
+
+void targets_mind_timeouts(int64_t now_us)
+{
+	if (now_us < next_deadline_us)
+		return;
+	next_deadline_us = INT64_MAX;
+	g_autoptr(GList) threads = threads_of_all_targets();
+	for (const GList *item = threads; item; item = item->next) {
+		struct thread *thread = item->data;
+		if (!thread->restart.active || !thread->restart.would_overrun)
+			continue;
+		if (now_us < thread->restart.deadline_us)
+			next_deadline_us = MIN(next_deadline_us, thread->restart.deadline_us);
+		else if (thread->state == THREAD_RUNNING)
+			thread_interrupt(thread);
+	}
+}
+
 static bool is_same_call(const struct restart *restart, const struct arch_regs *regs)
 {
 	return restart->active && restart->number == arch_syscall_of(regs).number &&
@@ -119,10 +139,17 @@ void restart_interrupted_call(struct thread *thread)
 	// Each start has the whole timeout again, so a call that keeps being interrupted is timed from here.
 	struct restart *restart = &thread->restart;
 	int64_t now_us = g_get_monotonic_time();
-	if (!is_same_call(restart, &regs)) {
+	if (is_same_call(restart, &regs)) {
+		restart->would_overrun = true;
+		next_deadline_us = MIN(next_deadline_us, restart->deadline_us);
+	} else {
 		int64_t limit_us = timeout_us(thread->target, call, made.args);
-		*restart = (struct restart){ true, made.number, arch_pc(&regs), arch_sp(&regs),
-					     limit_us > 0 ? now_us + limit_us : INT64_MAX };
+		*restart = (struct restart){ true,
+					     made.number,
+					     arch_pc(&regs),
+					     arch_sp(&regs),
+					     limit_us > 0 ? now_us + limit_us : INT64_MAX,
+					     false };
 	}
 	// With this result the call still fails with EINTR if a handler runs, as it should.
 	long result = -ERESTARTNOHAND;

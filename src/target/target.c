@@ -27,6 +27,11 @@ struct thread *thread_find(pid_t tid)
 	return all_threads ? g_hash_table_lookup(all_threads, GINT_TO_POINTER(tid)) : NULL;
 }
 
+GList *threads_of_all_targets(void)
+{
+	return g_hash_table_get_values(all_threads);
+}
+
 struct thread *thread_add(struct target *target, pid_t tid)
 {
 	if (!all_threads)

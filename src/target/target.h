@@ -68,6 +68,8 @@ void target_free(struct target *target);
 
 /** Answers every stop that has been reported, of all targets. */
 void targets_poll(void);
+/** Ends the waits that have been started again, and whose time is up. Call it now and then. */
+void targets_mind_timeouts(int64_t now_us);
 /** Has the exit status of our child @pid put in @status, should it end after it has been let go. */
 void targets_await_exit(pid_t pid, int *status);
 

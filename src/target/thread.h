@@ -16,6 +16,7 @@ struct restart {
 	long number;
 	remote_addr pc, sp;
 	int64_t deadline_us;
+	bool would_overrun; /* it has started again since that was set */
 };
 
 struct thread {
@@ -93,6 +94,7 @@ static inline bool thread_is_to_stop(const struct thread *thread)
 struct target *target_new(pid_t pid);
 struct thread *thread_add(struct target *target, pid_t tid);
 struct thread *thread_find(pid_t tid);
+GList *threads_of_all_targets(void);
 void thread_remove(struct thread *thread);
 /** Whether @tid could not be let go with the rest of its target. It is forgotten once this has said so. */
 bool thread_was_left_behind(pid_t tid);

@@ -22,6 +22,20 @@ TEST(a_leak_is_charged_to_its_caller_and_older_blocks_to_nobody)
 	puppet_assert_unharmed(puppet);
 }
 
+TEST(a_process_with_no_gap_among_gigabytes_of_mappings_is_measured)
+{
+	static const char *const layouts[] = { "x86_64", "--addr-no-randomize" };
+	for (size_t i = 0; i < G_N_ELEMENTS(layouts); i++) {
+		struct process *puppet = puppet_ready(START("setarch", layouts[i], puppet_path()));
+		puppet_do(puppet, "wall");
+		struct process *spy = memspy_attach(puppet->pid, NULL);
+		puppet_do(puppet, "leak 100 48");
+		memspy_detach(spy);
+		assert_int_equal(total_in(REPORT(RECORDING), "leak_blocks", "live_bytes"), 100 * 48);
+		puppet_assert_unharmed(puppet);
+	}
+}
+
 TEST(each_way_of_leaving_detaches)
 {
 	struct process *puppet = puppet_start(puppet_path());
@@ -222,6 +236,19 @@ TEST(waits_see_no_eintr_from_us_and_still_time_out)
 	}
 }
 
+TEST(a_wait_that_is_started_again_and_again_ends_when_its_time_is_up)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	pid_t waiter = start_waiting(puppet, -1000);
+	struct process *spy = memspy_attach(puppet->pid, NULL);
+	// The next start would then take an hour.
+	puppet_do(puppet, "prolong 3600");
+	syscall(SYS_tgkill, puppet->pid, waiter, SIGWINCH);
+	await(puppet_ask(puppet, "timeouts") > 0);
+	memspy_detach(spy);
+	assert_int_equal(puppet_ask(puppet, "interruptions"), 0);
+}
+
 TEST(an_ignored_signal_fails_no_wait_when_another_thread_takes_it)
 {
 	struct process *target = puppet_start(build("fixtures/interceptor.c", PUPPET_BUILD));
@@ -361,8 +388,10 @@ int main(void)
 		CASE(a_kill_amid_an_injected_call_is_not_held_up),
 		CASES_FOR_BOTH_PROBES(an_exec_that_the_kernel_does_not_report_starts_the_attach_over),
 		CASES_FOR_BOTH_PROBES(a_target_that_ends_during_the_attach_keeps_its_status),
+		CASE(a_process_with_no_gap_among_gigabytes_of_mappings_is_measured),
 		CASES_FOR_BOTH_PROBES(no_signal_is_lost_or_invented),
 		CASES_FOR_BOTH_PROBES(waits_see_no_eintr_from_us_and_still_time_out),
+		CASE(a_wait_that_is_started_again_and_again_ends_when_its_time_is_up),
 		CASE(an_ignored_signal_fails_no_wait_when_another_thread_takes_it),
 		CASE(an_ignored_signal_fails_no_wait_amid_a_detach),
 		CASES_FOR_BOTH_PROBES(a_signal_frame_amid_the_first_bytes_is_moved),

@@ -326,6 +326,7 @@ TEST(a_graph_stops_growing_when_its_room_is_used_up)
 	graph_init(&graph, &room);
 	for (remote_addr at = GRAPH_TILE_BYTES; at < 1 << 30; at += GRAPH_TILE_BYTES)
 		(at % 3 ? graph_add_older : graph_add_tracked)(&graph, ROW_OF(at, at + 8), 1);
+	room_give_back(&room, ROOM_BYTES);
 	assert_true(room < 0);
 	assert_in_range(graph.lines.size_bytes, ROOM_BYTES, 2 * ROOM_BYTES);
 	graph_clear(&graph);
