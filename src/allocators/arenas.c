@@ -87,6 +87,16 @@ struct peeker peeker_of_residency(struct residency *residency)
 	return (struct peeker){ read_residency, residency };
 }
 
+static bool read_cached(void *residency, remote_addr address, void *buffer, size_t size_bytes)
+{
+	return residency_read_cached(residency, address, buffer, size_bytes);
+}
+
+struct peeker peeker_with_cache(struct residency *residency)
+{
+	return (struct peeker){ read_cached, residency };
+}
+
 uint64_t peek_word(const struct peeker *peeker, remote_addr address)
 {
 	uint64_t word = 0;

@@ -217,5 +217,7 @@ struct peeker {
 
 struct peeker peeker_of_target(const struct target *target);
 struct peeker peeker_of_residency(struct residency *residency);
+/** For many small reads that are close together. */
+struct peeker peeker_with_cache(struct residency *residency);
 /** 0 if it cannot be read. */
 uint64_t peek_word(const struct peeker *peeker, remote_addr address);

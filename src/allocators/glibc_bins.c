@@ -114,7 +114,7 @@ static struct page_links *page_at(const struct glibc_bins *bins, remote_addr add
 {
 	const struct page_run *run = residency_run_from(bins->residency, address);
 	return run < residency_end(bins->residency) && run->range.start <= address
-		       ? &bins->pages[run->first_page + (address - run->range.start) / ARCH_PAGE_BYTES]
+		       ? &bins->pages[residency_page_number(run, address)]
 		       : NULL;
 }
 

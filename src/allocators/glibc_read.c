@@ -339,11 +339,6 @@ static void count_as_cached(struct survey_of_glibc *survey, remote_addr start, u
 				    1);
 }
 
-static bool read_cached(void *residency, remote_addr address, void *buffer, size_t size_bytes)
-{
-	return residency_read_cached(residency, address, buffer, size_bytes);
-}
-
 /** A cache has counts and then lists, and nothing else would have lists of just those sizes. */
 static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk)
 {
@@ -355,7 +350,7 @@ static void read_cache(struct survey_of_glibc *survey, struct remote_range chunk
 	    !survey->peeker.read(survey->peeker.data, block, counts, sizeof counts))
 		return;
 	g_autoptr(GArray) chunks = g_array_new(FALSE, FALSE, sizeof(remote_addr));
-	const struct peeker cached = { read_cached, survey->reading->tally.residency };
+	const struct peeker cached = peeker_with_cache(survey->reading->tally.residency);
 	guint ends[SMALL_CACHED_SIZES];
 	for (size_t i = 0; i < SMALL_CACHED_SIZES; i++) {
 		guint before = chunks->len;

@@ -15,11 +15,6 @@ struct walk {
 	remote_addr done_to;
 };
 
-static bool read_cached(void *residency, remote_addr address, void *buffer, size_t size_bytes)
-{
-	return residency_read_cached(residency, address, buffer, size_bytes);
-}
-
 static void add_arena(struct walk *walk, const struct jemalloc_arena *found)
 {
 	struct reading *reading = walk->reading;
@@ -225,7 +220,7 @@ void jemalloc_read(const struct jemalloc *jemalloc, struct reading *reading)
 	g_autofree struct walk *walk = g_new(struct walk, 1);
 	*walk = (struct walk){ .jemalloc = jemalloc,
 			       .reading = reading,
-			       .records = { read_cached, residency } };
+			       .records = peeker_with_cache(residency) };
 	struct peeker peeker = peeker_of_residency(residency);
 	g_autoptr(GArray) arenas = g_array_new(FALSE, FALSE, sizeof(struct jemalloc_arena));
 	jemalloc_list_arenas(jemalloc, &peeker, arenas);

@@ -48,10 +48,8 @@ static inline struct tally_step tally_step_at(const struct tally *tally, const s
 {
 	if (run == residency_end(tally->residency) || (start = MAX(start, run->range.start)) >= end)
 		return (struct tally_step){};
-	return (struct tally_step){
-		&tally->pages[run->first_page + (start - run->range.start) / ARCH_PAGE_BYTES], run, start,
-		MIN(end, align_down(start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES)
-	};
+	return (struct tally_step){ &tally->pages[residency_page_number(run, start)], run, start,
+				    MIN(end, align_down(start, ARCH_PAGE_BYTES) + ARCH_PAGE_BYTES) };
 }
 
 static inline struct tally_step tally_first(struct tally *tally, struct remote_range range)

@@ -58,6 +58,11 @@ static inline const struct page_run *residency_end(const struct residency *resid
 {
 	return (const struct page_run *)residency->runs->data + residency->runs->len;
 }
+/** Of the page at @address in @run, among all that are resident. */
+static inline uint64_t residency_page_number(const struct page_run *run, remote_addr address)
+{
+	return run->first_page + (address - run->range.start) / ARCH_PAGE_BYTES;
+}
 /** The next guard pages in @row, or an empty range at its end. None are seen in a mapping that has pages in
  * swap. */
 struct remote_range residency_guard_from(const struct residency *residency, const struct mapping *row,
