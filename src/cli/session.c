@@ -120,6 +120,20 @@ static void on_signal(void *data, const siginfo_t *info)
 		session->signalled_us[info->si_signo % NSIG] = g_get_monotonic_time();
 }
 
+static void on_waiting(void *data, pid_t late_tid)
+{
+	struct session *session = data;
+	if (session->probes)
+		probes_beat(session->probes);
+	if (!late_tid)
+		return;
+	if (late_tid != session->late_tid)
+		say("waiting for thread %d to come out of the kernel; the others run meanwhile", late_tid);
+	session->late_tid = late_tid;
+	if (session->was_probed)
+		session_drain(session, false);
+}
+
 static bool on_module_loaded(void *data, struct probes *probes, const struct loaded_module *module,
 			     GError **error)
 {
@@ -196,7 +210,7 @@ struct session *session_new(struct workshop *workshop, struct target *target, st
 	};
 	target_set_hooks(target,
 			 &(struct target_hooks){ on_thread_pointer_shared, on_thread_ends, on_child_born,
-						 on_trap, wants_guest, on_signal, session });
+						 on_trap, wants_guest, on_signal, on_waiting, session });
 	return session;
 }
 

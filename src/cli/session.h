@@ -112,6 +112,7 @@ struct session {
 	char *stop_reason; /* of --stop-when */
 	uint32_t stop_node;
 	pid_t stop_tid;
+	pid_t late_tid; /* the last that memspy has said it waits for */
 	GError *failure;
 };
 

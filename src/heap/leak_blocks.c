@@ -7,7 +7,7 @@
 enum { EXAMPLES_OF_SITE = 4096 };
 enum { SPARE_PARCELS = 16 };
 
-static_assert((int)LIVE_GATHERED_ENTRIES <= (int)PILE_SLACK_ROWS);
+static_assert((size_t)LIVE_GATHERED_ENTRIES <= (size_t)PILE_SLACK_ROWS);
 
 struct parcel {
 	size_t count;

@@ -180,6 +180,12 @@ remote_addr probes_map_trampoline(struct probes *probes, struct injection *injec
 	return 0;
 }
 
+void probes_beat(const struct probes *probes)
+{
+	if (probes->channel)
+		channel_beat(probes->channel);
+}
+
 /** Runs @step, again after a while if the target is busy. */
 static bool with_target_stopped(struct probes *probes, bool (*step)(struct probes *, GError **), GError **error)
 {
@@ -192,8 +198,7 @@ static bool with_target_stopped(struct probes *probes, bool (*step)(struct probe
 			return false;
 		}
 		target_resume(probes->target);
-		if (probes->channel)
-			channel_beat(probes->channel);
+		probes_beat(probes);
 		g_usleep(BUSY_NAP_US);
 		targets_poll();
 	}

@@ -152,6 +152,8 @@ struct probed_module {
 const GPtrArray *probes_allocators(const struct probes *probes);
 const char *probes_symbol(const struct probes *probes, uint16_t id);
 uint64_t probes_returns(const struct probes *probes, uint16_t id);
+/** Keeps threads that wait for memspy from taking it for stalled. */
+void probes_beat(const struct probes *probes);
 uint64_t probes_lost_events(const struct probes *probes);
 /** The `struct remote_range` of each of memspy's own mappings in the target. */
 GArray *probes_mappings(const struct probes *probes);

@@ -210,6 +210,11 @@ static bool checked_call(struct injection *injection, const char *name, struct a
 		return false;
 	}
 	if (returned < 0 && returned >= -MAX_ERRNO) {
+		if (returned == -EMFILE)
+			return fail(error, ERROR_FAILED,
+				    "%s() failed in process %d, which has no descriptor left; raise its limit "
+				    "with `prlimit --nofile`, or use `memspy snapshot`",
+				    name, injection->target->pid);
 		errno = (int)-returned;
 		return fail_with_errno(error, "%s() failed in process %d", name, injection->target->pid);
 	}

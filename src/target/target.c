@@ -8,6 +8,7 @@
 
 enum {
 	STOP_LIMIT_MS = 250,
+	LATE_LIMIT_S = 60,
 	PARKING_US = 2000,
 	WAIT_SLICE_US = 1000,
 	DETACH_TRIES = 8,
@@ -129,24 +130,29 @@ static void park_sleepers(const GArray *running)
 	}
 }
 
-/** Returns 0 once all threads are held or parked, else one that has not stopped in time. */
-static pid_t hold_all(struct target *target)
+static void tell_of_waiting(const struct target *target, pid_t late_tid)
+{
+	if (target->hooks.waiting)
+		target->hooks.waiting(target->hooks.data, late_tid);
+}
+
+/** Returns 0 once all threads that are to stop are held or parked; else, if none has stopped for @patience_us,
+ * one of the rest. */
+static pid_t await_stops(struct target *target, int64_t patience_us)
 {
 	BLOCK_CHILD_SIGNAL();
-	int64_t deadline_us = g_get_monotonic_time() + STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND;
-	int64_t parking_us = g_get_monotonic_time() + PARKING_US;
-	target_begin_pause(target);
-	for_each_thread (thread, target)
-		thread->parked = false;
-	for (;;) {
+	int64_t progress_us = 0;
+	for (guint fewest = G_MAXUINT;;) {
 		g_autoptr(GArray) running = interrupt_running(target);
-		if (running->len == 0 && target->stops_guests)
+		if (running->len == 0)
 			return 0;
-		// A vfork child is given the time to end, so that its parent can stop.
-		if (running->len == 0) {
-			target->stops_guests = true;
-			continue;
-		}
+		pid_t first = g_array_index(running, pid_t, 0);
+		int64_t now_us = g_get_monotonic_time();
+		progress_us = running->len < fewest ? now_us : progress_us;
+		fewest = MIN(fewest, running->len);
+		if (now_us - progress_us > patience_us)
+			return first;
+		tell_of_waiting(target, target->stopping ? 0 : first);
 		// To ask for any tracee takes as long as there are tracees, so ask by name while that gets
 		// answers.
 		struct report report;
@@ -159,11 +165,45 @@ static pid_t hold_all(struct target *target)
 		}
 		if (!heard && report_peek(0, g_get_monotonic_time() + WAIT_SLICE_US, &report))
 			report_answer(&report);
-		else if (!heard && g_get_monotonic_time() > parking_us)
+		else if (!heard && g_get_monotonic_time() > progress_us + PARKING_US)
 			park_sleepers(running);
-		if (g_get_monotonic_time() > deadline_us)
-			return g_array_index(running, pid_t, 0);
 	}
+}
+
+static pid_t hold_all(struct target *target)
+{
+	target_begin_pause(target);
+	for_each_thread (thread, target)
+		thread->parked = false;
+	pid_t straggler = await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
+	// A vfork child is given the time to end, so that its parent can stop.
+	target->stops_guests |= !straggler;
+	return straggler ? straggler : await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
+}
+
+/** A system call can run for seconds. The other threads go on until those that are late have stopped. */
+static pid_t await_late_threads(struct target *target, int64_t patience_us)
+{
+	for_each_thread (thread, target)
+		thread->late = thread->state != THREAD_HELD && thread_is_to_stop(thread);
+	target_resume(target);
+	pid_t straggler = await_stops(target, patience_us);
+	for_each_thread (thread, target)
+		thread->late = false;
+	return straggler;
+}
+
+static pid_t hold_all_patiently(struct target *target)
+{
+	// To leave breakpoints behind would kill the process.
+	int64_t deadline_us =
+		target->expects_traps ? INT64_MAX : g_get_monotonic_time() + LATE_LIMIT_S * G_TIME_SPAN_SECOND;
+	pid_t straggler = 0;
+	while ((straggler = hold_all(target)) && target->state == TARGET_ALIVE &&
+	       g_get_monotonic_time() < deadline_us)
+		if ((straggler = await_late_threads(target, deadline_us - g_get_monotonic_time())))
+			break;
+	return straggler;
 }
 
 static void note_shared_thread_pointers(struct target *target)
@@ -190,7 +230,7 @@ bool target_stop(struct target *target, GError **error)
 	for (bool again = true; again;) {
 		if (target->state != TARGET_ALIVE)
 			return fail_as_changed(target, error);
-		pid_t straggler = hold_all(target);
+		pid_t straggler = hold_all_patiently(target);
 		if (target->state != TARGET_ALIVE)
 			return fail_as_changed(target, error);
 		// A thread that was inside clone() when it was seized can have made one that is not traced.
@@ -207,7 +247,8 @@ bool target_stop(struct target *target, GError **error)
 		}
 		if (straggler) {
 			target_resume(target);
-			return fail(error, ERROR_TARGET_BUSY, "thread %d does not stop", straggler);
+			return fail(error, ERROR_FAILED, "thread %d has not stopped in %d seconds", straggler,
+				    LATE_LIMIT_S);
 		}
 	}
 	// No report is to come.
@@ -224,18 +265,12 @@ bool target_stop(struct target *target, GError **error)
 bool target_await_stop(struct target *target, GError **error)
 {
 	int64_t deadline_us = g_get_monotonic_time() + G_USEC_PER_SEC;
-	for (;;) {
-		g_autoptr(GError) failure = NULL;
-		bool is_last_try = g_get_monotonic_time() > deadline_us;
-		if (target_stop(target, &failure)) {
-			g_autoptr(GArray) held = target_stopped_threads(target);
-			if (held->len || is_last_try)
-				return true;
-		} else if (is_last_try || !error_is(failure, ERROR_TARGET_BUSY)) {
-			g_propagate_error(error, g_steal_pointer(&failure));
-			return false;
-		}
+	while (target_stop(target, error)) {
+		g_autoptr(GArray) held = target_stopped_threads(target);
+		if (held->len || g_get_monotonic_time() > deadline_us)
+			return true;
 	}
+	return false;
 }
 
 void target_resume(struct target *target)
@@ -245,9 +280,11 @@ void target_resume(struct target *target)
 	// The pause ends with the last thread, but none may be interrupted again on its way out.
 	bool paused = target->stopping;
 	target->stopping = false;
-	for_each_thread (thread, target)
+	for_each_thread (thread, target) {
 		if (thread->state == THREAD_HELD && !thread->pinned)
 			thread_continue(thread, 0);
+		tell_of_waiting(target, 0);
+	}
 	target->stopping = paused;
 	end_pause(target);
 }

@@ -43,6 +43,8 @@ struct target_hooks {
 	bool (*wants_guest)(void *data);
 	/** A signal is being passed on. */
 	void (*signalled)(void *data, const siginfo_t *info);
+	/** Called often while threads are being stopped or resumed. All but @late_tid run, unless that is 0. */
+	void (*waiting)(void *data, pid_t late_tid);
 	void *data;
 };
 
@@ -74,7 +76,7 @@ void targets_mind_timeouts(int64_t now_us);
 void targets_await_exit(pid_t pid, int *status);
 
 /** Stops all threads, or sees that they cannot leave the kernel without stopping. If one does neither soon, the
- * others go on and the error is ERROR_TARGET_BUSY. */
+ * others run until it does. */
 bool target_stop(struct target *target, GError **error);
 /** The same, but for a second it waits for a thread that has really stopped, as none has during an exec. */
 bool target_await_stop(struct target *target, GError **error);

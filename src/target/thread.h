@@ -31,6 +31,7 @@ struct thread {
 	bool has_forked;
 	bool blocks_traps;
 	bool parked; /* it is interrupted, and sleeps in the kernel too deeply to stop */
+	bool late;   /* it is to stop while the others run */
 	bool pinned; /* see target_pin() */
 	struct restart restart;
 };
@@ -88,7 +89,7 @@ static inline uint64_t signal_bit(int signal)
 
 static inline bool thread_is_to_stop(const struct thread *thread)
 {
-	return thread->target->stopping && (!thread->guest || thread->target->stops_guests);
+	return thread->late || (thread->target->stopping && (!thread->guest || thread->target->stops_guests));
 }
 
 struct target *target_new(pid_t pid);

@@ -281,6 +281,48 @@ TEST(an_ignored_signal_fails_no_wait_amid_a_detach)
 	assert_int_equal(puppet_ask(puppet, "interruptions"), 0);
 }
 
+static void outwait_deaf_thread(struct process *spy, struct process *puppet, pid_t tid)
+{
+	assert_true(process_await_error(spy, text_of("waiting for thread %d", tid)));
+	puppet_do(puppet, "churn 10 10");
+	unlink("deaf");
+	syscall(SYS_tgkill, puppet->pid, tid, SIGWINCH);
+}
+
+TEST(a_thread_that_is_slow_to_stop_is_waited_for_while_the_others_run)
+{
+	for (int at_detach = 0; at_detach < 2; at_detach++) {
+		struct process *puppet = puppet_start(puppet_path());
+		pid_t tid = start_waiting(puppet, -1);
+		if (!at_detach)
+			file_write("deaf", "");
+		struct process *spy =
+			START("env", text_of("LD_PRELOAD=%s", saboteur_path()),
+			      text_of("SABOTAGE_DEAFENS=%d", tid), memspy_path(), "attach", "--batch", "-o",
+			      RECORDING, probes_option(), text_of("%d", puppet->pid));
+		if (!at_detach)
+			outwait_deaf_thread(spy, puppet, tid);
+		assert_true(process_await_error(spy, "memspy: attached"));
+		await(process_state(tid) == 'S');
+		if (at_detach)
+			file_write("deaf", "");
+		kill(spy->pid, SIGINT);
+		if (at_detach)
+			outwait_deaf_thread(spy, puppet, tid);
+		FINISH(spy, 0);
+		puppet_assert_unharmed(puppet);
+	}
+}
+
+TEST(thousands_of_threads_may_take_their_time_to_stop)
+{
+	struct process *puppet = puppet_start(puppet_path());
+	puppet_do(puppet, "idle 12000");
+	struct process *spy = memspy_attach(puppet->pid, NULL);
+	memspy_detach(spy);
+	assert_contains(spy->err->str, "code restored, 12001 threads");
+}
+
 TEST(a_signal_frame_amid_the_first_bytes_is_moved)
 {
 	struct process *target = puppet_start(build("fixtures/in_entry.c", PUPPET_BUILD));
@@ -394,6 +436,8 @@ int main(void)
 		CASE(a_wait_that_is_started_again_and_again_ends_when_its_time_is_up),
 		CASE(an_ignored_signal_fails_no_wait_when_another_thread_takes_it),
 		CASE(an_ignored_signal_fails_no_wait_amid_a_detach),
+		CASES_FOR_BOTH_PROBES(a_thread_that_is_slow_to_stop_is_waited_for_while_the_others_run),
+		CASE(thousands_of_threads_may_take_their_time_to_stop),
 		CASES_FOR_BOTH_PROBES(a_signal_frame_amid_the_first_bytes_is_moved),
 		CASES_FOR_BOTH_PROBES(a_thread_that_stays_inside_a_probe_keeps_its_way_out),
 		CASES_FOR_BOTH_PROBES(ctrl_z_does_not_freeze_the_target),

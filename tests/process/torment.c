@@ -137,7 +137,7 @@ TEST(losing_control_of_a_thread_at_each_step_is_survived)
 
 TEST(a_target_at_its_limits_is_refused_and_left_alone)
 {
-	static const char *const limits[][3] = { { "--nofile=3:", "--nofile=99:", "memfd_create() failed" },
+	static const char *const limits[][3] = { { "--nofile=3:", "--nofile=99:", "prlimit --nofile" },
 						 { "--as=20000000:", "--as=unlimited:", "mmap() failed" } };
 	struct process *puppet = puppet_start(puppet_path());
 	for (size_t i = 0; i < G_N_ELEMENTS(limits); i++) {
