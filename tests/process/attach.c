@@ -314,13 +314,14 @@ TEST(a_thread_that_is_slow_to_stop_is_waited_for_while_the_others_run)
 	}
 }
 
-TEST(thousands_of_threads_may_take_their_time_to_stop)
+TEST(many_threads_may_take_long_to_stop_in_all)
 {
 	struct process *puppet = puppet_start(puppet_path());
-	puppet_do(puppet, "idle 12000");
-	struct process *spy = memspy_attach(puppet->pid, NULL);
-	memspy_detach(spy);
-	assert_contains(spy->err->str, "code restored, 12001 threads");
+	puppet_do(puppet, "idle 100");
+	FINISH(START("env", text_of("LD_PRELOAD=%s", saboteur_path()), "SABOTAGE_SLOWS=1", memspy_path(),
+		     "attach", "--duration=1ms", "-o", RECORDING, text_of("%d", puppet->pid)),
+	       0);
+	puppet_assert_unharmed(puppet);
 }
 
 TEST(a_signal_frame_amid_the_first_bytes_is_moved)
@@ -437,7 +438,7 @@ int main(void)
 		CASE(an_ignored_signal_fails_no_wait_when_another_thread_takes_it),
 		CASE(an_ignored_signal_fails_no_wait_amid_a_detach),
 		CASES_FOR_BOTH_PROBES(a_thread_that_is_slow_to_stop_is_waited_for_while_the_others_run),
-		CASE(thousands_of_threads_may_take_their_time_to_stop),
+		CASE(many_threads_may_take_long_to_stop_in_all),
 		CASES_FOR_BOTH_PROBES(a_signal_frame_amid_the_first_bytes_is_moved),
 		CASES_FOR_BOTH_PROBES(a_thread_that_stays_inside_a_probe_keeps_its_way_out),
 		CASES_FOR_BOTH_PROBES(ctrl_z_does_not_freeze_the_target),
