@@ -240,7 +240,7 @@ struct scan *scan_read(struct session *session, enum scan_moment moment, const s
 		leak_scan_read(scan->reading, session->heap, threads, &scan->failure);
 	}
 	scan->number = ++session->scans;
-	scan->pause_us = g_get_monotonic_time() - started_us;
+	scan->pause_us = g_get_monotonic_time() - MAX(started_us, target_pause_began_us(session->target));
 	if (moment == SCAN_RUNNING)
 		target_resume(session->target);
 	return scan;

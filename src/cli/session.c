@@ -10,7 +10,9 @@ enum { ATTACH_TRIES = 50 };
 
 uint64_t session_elapsed_ms(const struct session *session)
 {
-	return (uint64_t)(g_get_monotonic_time() - session->started_us) / 1000;
+	return (uint64_t)((session->halted_us ? session->halted_us : g_get_monotonic_time()) -
+			  session->started_us) /
+	       1000;
 }
 
 static size_t take_batch(struct session *session, bool final, uint64_t now_ms)
@@ -128,7 +130,7 @@ static void on_waiting(void *data, pid_t late_tid)
 	if (!late_tid)
 		return;
 	if (late_tid != session->late_tid)
-		say("waiting for thread %d to come out of the kernel; the others run meanwhile", late_tid);
+		say("waiting for thread %d to come out of the kernel", late_tid);
 	session->late_tid = late_tid;
 	if (session->was_probed)
 		session_drain(session, false);
@@ -495,6 +497,17 @@ size_t session_step(struct session *session)
 	return is_assessing ? EVENT_BATCH : count;
 }
 
+/** Jump probes record nothing from the start of this, which may wait for long. So the clock stands still. */
+static bool remove_probes(struct session *session, bool *whole, GError **error)
+{
+	session->halted_us = session->workshop->options->probes == PROBES_JUMP ? g_get_monotonic_time() : 0;
+	bool ok = probes_remove(session->probes, whole, error);
+	if (session->halted_us)
+		session->started_us += g_get_monotonic_time() - session->halted_us;
+	session->halted_us = 0;
+	return ok;
+}
+
 static void detach(struct session *session, GError **error)
 {
 	bool whole = true;
@@ -507,7 +520,7 @@ static void detach(struct session *session, GError **error)
 		if (session->probes && session->workshop->options->leaks && !session->failure)
 			scan = scan_read(session, SCAN_RUNNING, NULL);
 		session->stop_tid = session->probes ? probes_caught(session->probes) : 0;
-		if (session->probes && !probes_remove(session->probes, &whole, &failure) &&
+		if (session->probes && !remove_probes(session, &whole, &failure) &&
 		    !error_is(failure, ERROR_TARGET_CHANGED))
 			g_propagate_prefixed_error(error, g_steal_pointer(&failure),
 						   "cannot take the probes out: ");

@@ -112,7 +112,8 @@ struct session {
 	char *stop_reason; /* of --stop-when */
 	uint32_t stop_node;
 	pid_t stop_tid;
-	pid_t late_tid; /* the last that memspy has said it waits for */
+	int64_t halted_us; /* since when its clock has stood still, or 0 */
+	pid_t late_tid;    /* the last that memspy has said it waits for */
 	GError *failure;
 };
 

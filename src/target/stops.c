@@ -114,6 +114,7 @@ static void hold(struct thread *thread, const struct report *report)
 {
 	report_consume(report);
 	thread->state = THREAD_HELD;
+	thread->held_since_us = g_get_monotonic_time();
 }
 
 static void on_event_stop(struct thread *thread, const struct report *report)

@@ -104,6 +104,11 @@ static void end_pause(struct target *target)
 	target->stopping = target->stops_guests = false;
 }
 
+int64_t target_pause_began_us(const struct target *target)
+{
+	return target->stopped_since_us;
+}
+
 /** Interrupts each thread that has not stopped yet, and lists it. */
 static GArray *interrupt_running(struct target *target)
 {
@@ -173,26 +178,21 @@ static pid_t await_stops(struct target *target, int64_t patience_us)
 static pid_t hold_all(struct target *target)
 {
 	target_begin_pause(target);
-	for_each_thread (thread, target)
+	for_each_thread (thread, target) {
 		thread->parked = false;
+		if (thread->state == THREAD_HELD)
+			target->stopped_since_us = MIN(target->stopped_since_us, thread->held_since_us);
+	}
 	pid_t straggler = await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
 	// A vfork child is given the time to end, so that its parent can stop.
 	target->stops_guests |= !straggler;
 	return straggler ? straggler : await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
 }
 
-/** A system call can run for seconds. The other threads go on until those that are late have stopped. */
-static pid_t await_late_threads(struct target *target, int64_t patience_us)
-{
-	for_each_thread (thread, target)
-		thread->late = thread->state != THREAD_HELD && thread_is_to_stop(thread);
-	target_resume(target);
-	pid_t straggler = await_stops(target, patience_us);
-	for_each_thread (thread, target)
-		thread->late = false;
-	return straggler;
-}
-
+/**
+ * A system call can run for seconds, so the other threads go on until those that are late have stopped. These
+ * then stay so, or two could take turns for ever.
+ */
 static pid_t hold_all_patiently(struct target *target)
 {
 	// To leave breakpoints behind would kill the process.
@@ -200,9 +200,15 @@ static pid_t hold_all_patiently(struct target *target)
 		target->expects_traps ? INT64_MAX : g_get_monotonic_time() + LATE_LIMIT_S * G_TIME_SPAN_SECOND;
 	pid_t straggler = 0;
 	while ((straggler = hold_all(target)) && target->state == TARGET_ALIVE &&
-	       g_get_monotonic_time() < deadline_us)
-		if ((straggler = await_late_threads(target, deadline_us - g_get_monotonic_time())))
+	       g_get_monotonic_time() < deadline_us) {
+		for_each_thread (thread, target)
+			thread->late |= thread->state != THREAD_HELD && thread_is_to_stop(thread);
+		target_resume(target);
+		if ((straggler = await_stops(target, deadline_us - g_get_monotonic_time())))
 			break;
+	}
+	for_each_thread (thread, target)
+		thread->late = false;
 	return straggler;
 }
 
@@ -247,8 +253,8 @@ bool target_stop(struct target *target, GError **error)
 		}
 		if (straggler) {
 			target_resume(target);
-			return fail(error, ERROR_FAILED, "thread %d has not stopped in %d seconds", straggler,
-				    LATE_LIMIT_S);
+			return fail(error, ERROR_FAILED, "thread %d is still to stop after %d seconds",
+				    straggler, LATE_LIMIT_S);
 		}
 	}
 	// No report is to come.
@@ -281,7 +287,7 @@ void target_resume(struct target *target)
 	bool paused = target->stopping;
 	target->stopping = false;
 	for_each_thread (thread, target) {
-		if (thread->state == THREAD_HELD && !thread->pinned)
+		if (thread->state == THREAD_HELD && !thread->pinned && !thread->late)
 			thread_continue(thread, 0);
 		tell_of_waiting(target, 0);
 	}

@@ -103,6 +103,8 @@ bool target_has_thread(const struct target *target, pid_t tid);
 size_t target_thread_count(const struct target *target);
 /** Our id for the thread that knows itself as @inner_tid; @inner_tid if there is no such thread. */
 pid_t target_outer_tid(struct target *target, pid_t inner_tid);
+/** Of the latest pause: since when some thread has stood still. */
+int64_t target_pause_began_us(const struct target *target);
 uint64_t target_longest_stop_ns(const struct target *target);
 
 /** The ids of the stopped threads, as `pid_t`s. */

@@ -33,6 +33,7 @@ struct thread {
 	bool parked; /* it is interrupted, and sleeps in the kernel too deeply to stop */
 	bool late;   /* it is to stop while the others run */
 	bool pinned; /* see target_pin() */
+	int64_t held_since_us;
 	struct restart restart;
 };
 

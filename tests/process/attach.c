@@ -281,37 +281,47 @@ TEST(an_ignored_signal_fails_no_wait_amid_a_detach)
 	assert_int_equal(puppet_ask(puppet, "interruptions"), 0);
 }
 
-static void outwait_deaf_thread(struct process *spy, struct process *puppet, pid_t tid)
+static void deafen(pid_t tid)
+{
+	await(process_state(tid) == 'S');
+	file_write(text_of("deaf.%d", tid), "");
+}
+
+static void await_waiting(struct process *spy, struct process *puppet, pid_t tid)
 {
 	assert_true(process_await_error(spy, text_of("waiting for thread %d", tid)));
 	puppet_do(puppet, "churn 10 10");
-	unlink("deaf");
+}
+
+static void let_stop(const struct process *puppet, pid_t tid)
+{
+	unlink(text_of("deaf.%d", tid));
 	syscall(SYS_tgkill, puppet->pid, tid, SIGWINCH);
 }
 
 TEST(a_thread_that_is_slow_to_stop_is_waited_for_while_the_others_run)
 {
-	for (int at_detach = 0; at_detach < 2; at_detach++) {
-		struct process *puppet = puppet_start(puppet_path());
-		pid_t tid = start_waiting(puppet, -1);
-		if (!at_detach)
-			file_write("deaf", "");
-		struct process *spy =
-			START("env", text_of("LD_PRELOAD=%s", saboteur_path()),
-			      text_of("SABOTAGE_DEAFENS=%d", tid), memspy_path(), "attach", "--batch", "-o",
-			      RECORDING, probes_option(), text_of("%d", puppet->pid));
-		if (!at_detach)
-			outwait_deaf_thread(spy, puppet, tid);
-		assert_true(process_await_error(spy, "memspy: attached"));
-		await(process_state(tid) == 'S');
-		if (at_detach)
-			file_write("deaf", "");
-		kill(spy->pid, SIGINT);
-		if (at_detach)
-			outwait_deaf_thread(spy, puppet, tid);
-		FINISH(spy, 0);
-		puppet_assert_unharmed(puppet);
-	}
+	struct process *puppet = puppet_start(puppet_path());
+	pid_t first = start_waiting(puppet, -1), second = start_waiting(puppet, -1);
+	deafen(first);
+	struct process *spy =
+		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), "SABOTAGE_DEAFENS=1", memspy_path(),
+		      "attach", "--batch", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
+	await_waiting(spy, puppet, first);
+	let_stop(puppet, first);
+	assert_true(process_await_error(spy, "memspy: attached"));
+
+	deafen(second);
+	kill(spy->pid, SIGINT);
+	await_waiting(spy, puppet, second);
+	deafen(first);
+	let_stop(puppet, second);
+	await_waiting(spy, puppet, first);
+	// Else the two could take turns for ever.
+	assert_int_equal(process_state(second), 't');
+	let_stop(puppet, first);
+	FINISH(spy, 0);
+	puppet_assert_unharmed(puppet);
 }
 
 TEST(many_threads_may_take_long_to_stop_in_all)
