@@ -98,13 +98,16 @@ struct thread *thread_add(struct target *target, pid_t tid);
 struct thread *thread_find(pid_t tid);
 GList *threads_of_all_targets(void);
 void thread_remove(struct thread *thread);
+
+/** Always fails, for a target that has ended or called exec. */
+bool fail_as_changed(const struct target *target, GError **error);
+
+/* pause.c */
+
 /** Whether @tid could not be let go with the rest of its target. It is forgotten once this has said so. */
 bool thread_was_left_behind(pid_t tid);
 /** Marks the start of a pause, unless one has begun. */
 void target_begin_pause(struct target *target);
-
-/** Always fails, for a target that has ended or called exec. */
-bool fail_as_changed(const struct target *target, GError **error);
 
 /* seize.c */
 

@@ -144,8 +144,8 @@ TEST(glibcs_system_calls_are_operations_on_its_arenas)
 
 static json_t *sabotaged_snapshot(pid_t pid, const char *sabotage)
 {
-	return json_of(FINISH(START("env", text_of("LD_PRELOAD=%s", saboteur_path()), sabotage, memspy_path(),
-				    "snapshot", "--format=json", text_of("%d", pid)),
+	return json_of(FINISH(START_SABOTAGED(sabotage, memspy_path(), "snapshot", "--format=json",
+					      text_of("%d", pid)),
 			      0)
 			       ->out->str);
 }

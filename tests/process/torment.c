@@ -69,9 +69,8 @@ TEST(being_killed_at_random)
 static struct process *sabotage(const struct process *puppet, int step, const char *mode)
 {
 	struct process *spy =
-		START("env", text_of("LD_PRELOAD=%s", saboteur_path()), text_of("SABOTAGE_AT=%d", step), mode,
-		      memspy_path(), "attach", "--duration=1ms", "-o", RECORDING, probes_option(),
-		      text_of("%d", puppet->pid));
+		START_SABOTAGED(text_of("SABOTAGE_AT=%d", step), mode, memspy_path(), "attach",
+				"--duration=1ms", "-o", RECORDING, probes_option(), text_of("%d", puppet->pid));
 	process_finish(spy);
 	return strstr(spy->err->str, "sabotaged") ? spy : NULL;
 }

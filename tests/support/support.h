@@ -126,6 +126,8 @@ void memspy_detach(struct process *spy);
 void open_up_for_nobody(const char *program);
 /** A library to preload into memspy: see fixtures/saboteur.c. */
 const char *saboteur_path(void);
+/** Its variables come first, and then the command. */
+#define START_SABOTAGED(...) START("env", text_of("LD_PRELOAD=%s", saboteur_path()), __VA_ARGS__)
 void require_plain_build(void);
 /** Fails unless @process ends with @status and one line from memspy that has @cause. */
 #define assert_refusal(process, status, cause) assert_refusal_at(process, status, cause, __FILE__, __LINE__)

@@ -24,18 +24,6 @@ remote_addr arch_next_return_address(const struct arch_code *code)
 	return 0;
 }
 
-static ZydisRegister whole(ZydisRegister part)
-{
-	return ZydisRegisterGetLargestEnclosing(ZYDIS_MACHINE_MODE_LONG_64, part);
-}
-
-static bool writes(const struct instruction *instruction, ZydisRegister wanted)
-{
-	const ZydisDecodedOperand *first = &instruction->operands[0];
-	return instruction->info.operand_count_visible && first->type == ZYDIS_OPERAND_TYPE_REGISTER &&
-	       (first->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE) && whole(first->reg.value) == wanted;
-}
-
 static int field_offset(const ZydisDecodedOperand *operand)
 {
 	bool is_field = operand->type == ZYDIS_OPERAND_TYPE_MEMORY &&
@@ -121,11 +109,6 @@ bool arch_falls_back_on_zeroing(const struct arch_code *code, remote_addr return
 	return path_zeroes(code, return_address, 0);
 }
 
-static bool is_frame_register(ZydisRegister reg)
-{
-	return reg == ZYDIS_REGISTER_RSP || reg == ZYDIS_REGISTER_RBP;
-}
-
 static int dwarf_number(ZydisRegister frame_register)
 {
 	return frame_register == ZYDIS_REGISTER_RSP ? ARCH_DWARF_SP : ARCH_DWARF_FP;
@@ -209,82 +192,6 @@ void arch_visit_calls(const struct arch_code *code,
 	for (remote_addr at = code->address; instruction_decode(code, at, &instruction); at = instruction.next)
 		if (instruction.info.mnemonic == ZYDIS_MNEMONIC_CALL && instruction.target)
 			visit(data, at, instruction.target);
-}
-
-/** What a call's code has stored since the last call that was no copy. */
-struct stores {
-	uint64_t size_bytes;
-	remote_addr last_call, last_moving_store;
-	uint64_t constants[ZYDIS_REGISTER_R15 - ZYDIS_REGISTER_RAX +
-			   1]; /* that each register derives from, or 0 */
-};
-
-static uint64_t *constant_in(struct stores *stores, ZydisRegister reg)
-{
-	size_t index = (size_t)whole(reg) - ZYDIS_REGISTER_RAX;
-	return index < G_N_ELEMENTS(stores->constants) ? &stores->constants[index] : NULL;
-}
-
-static void follow_constants(struct stores *stores, const struct instruction *instruction)
-{
-	const ZydisDecodedOperand *to = &instruction->operands[0], *from = &instruction->operands[1];
-	ZydisMnemonic mnemonic = instruction->info.mnemonic;
-	uint64_t *constant =
-		to->type == ZYDIS_OPERAND_TYPE_REGISTER ? constant_in(stores, to->reg.value) : NULL;
-	if (!constant || !writes(instruction, whole(to->reg.value)) || mnemonic == ZYDIS_MNEMONIC_SHR ||
-	    mnemonic == ZYDIS_MNEMONIC_AND)
-		return;
-	const uint64_t *given = from->type == ZYDIS_OPERAND_TYPE_IMMEDIATE ? &from->imm.value.u
-				: from->type == ZYDIS_OPERAND_TYPE_REGISTER
-					? constant_in(stores, from->reg.value)
-					: NULL;
-	*constant = given && (mnemonic == ZYDIS_MNEMONIC_MOV || mnemonic == ZYDIS_MNEMONIC_ADD)
-			    ? (uint64_t)MAX((int32_t)*given, 0)
-			    : 0;
-}
-
-static void add_stores(struct stores *stores, const struct instruction *instruction)
-{
-	// A push has its place among the hidden operands.
-	const ZydisDecodedOperand *to = instruction->operands, *end = to + instruction->info.operand_count;
-	while (to < end &&
-	       !(to->type == ZYDIS_OPERAND_TYPE_MEMORY && (to->actions & ZYDIS_OPERAND_ACTION_MASK_WRITE)))
-		to++;
-	if (to == end) {
-		bool ends_copying_loop = instruction->info.meta.category == ZYDIS_CATEGORY_COND_BR &&
-					 instruction->target > stores->last_call &&
-					 instruction->target <= stores->last_moving_store;
-		stores->size_bytes += ends_copying_loop ? UINT32_MAX : 0;
-	} else if (!(instruction->info.attributes & ZYDIS_ATTRIB_HAS_REP)) {
-		stores->size_bytes += to->size / 8U;
-		if (to->size >= 64 &&
-		    (to->mem.index != ZYDIS_REGISTER_NONE || !is_frame_register(to->mem.base)))
-			stores->last_moving_store = instruction->address;
-	} else if (instruction->operands[1].type == ZYDIS_OPERAND_TYPE_MEMORY) {
-		stores->size_bytes += *constant_in(stores, ZYDIS_REGISTER_RCX) * (to->size / 8U);
-	}
-}
-
-uint64_t arch_bytes_copied_for_call(const struct arch_code *code,
-				    bool (*may_copy)(void *data, remote_addr target), void *data)
-{
-	struct stores stores = {};
-	struct instruction instruction = { .next = code->address };
-	while (instruction_decode(code, instruction.next, &instruction)) {
-		if (instruction.info.mnemonic != ZYDIS_MNEMONIC_CALL) {
-			add_stores(&stores, &instruction);
-			follow_constants(&stores, &instruction);
-			continue;
-		}
-		if (instruction.next == code->address + code->size_bytes)
-			return stores.size_bytes;
-		uint64_t *length = constant_in(&stores, ZYDIS_REGISTER_RDX);
-		stores.size_bytes =
-			*length && may_copy(data, instruction.target) ? stores.size_bytes + *length : 0;
-		stores.last_call = instruction.address;
-		*length = 0;
-	}
-	return UINT64_MAX;
 }
 
 /** False unless the code at @address is a jump, perhaps behind a landing pad. */
