@@ -64,9 +64,9 @@ static void tell_of_waiting(const struct target *target, pid_t late_tid)
 		target->hooks.waiting(target->hooks.data, late_tid);
 }
 
-/** Returns 0 once all threads that are to stop are held or parked; else, if none has stopped for @patience_us,
+/** Returns 0 once all threads that are to stop are held or parked; else, if none has stopped for a while,
  * one of the rest. */
-static pid_t await_stops(struct target *target, int64_t patience_us)
+static pid_t await_stops(struct target *target)
 {
 	BLOCK_CHILD_SIGNAL();
 	int64_t progress_us = 0;
@@ -78,7 +78,7 @@ static pid_t await_stops(struct target *target, int64_t patience_us)
 		int64_t now_us = g_get_monotonic_time();
 		progress_us = running->len < fewest ? now_us : progress_us;
 		fewest = MIN(fewest, running->len);
-		if (now_us - progress_us > patience_us)
+		if (now_us - progress_us > STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND)
 			return first;
 		tell_of_waiting(target, target->stopping ? 0 : first);
 		// To ask for any tracee takes as long as there are tracees, so ask by name while that gets
@@ -106,10 +106,22 @@ static pid_t hold_all(struct target *target)
 		if (thread->state == THREAD_HELD)
 			target->stopped_since_us = MIN(target->stopped_since_us, thread->held_since_us);
 	}
-	pid_t straggler = await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
+	pid_t straggler = await_stops(target);
 	// A vfork child is given the time to end, so that its parent can stop.
 	target->stops_guests |= !straggler;
-	return straggler ? straggler : await_stops(target, STOP_LIMIT_MS * G_TIME_SPAN_MILLISECOND);
+	return straggler ? straggler : await_stops(target);
+}
+
+/** An exec takes a thread's id away, perhaps with no report. */
+static bool is_still_traced(pid_t tid)
+{
+	return proc_status_number(tid, "TracerPid") == gettid();
+}
+
+static bool is_worth_waiting_for(const struct target *target, pid_t tid, int64_t deadline_us)
+{
+	return tid && target->state == TARGET_ALIVE && g_get_monotonic_time() < deadline_us &&
+	       is_still_traced(tid);
 }
 
 /**
@@ -121,14 +133,13 @@ static pid_t hold_all_patiently(struct target *target)
 	// To leave breakpoints behind would kill the process.
 	int64_t deadline_us =
 		target->expects_traps ? INT64_MAX : g_get_monotonic_time() + LATE_LIMIT_S * G_TIME_SPAN_SECOND;
-	pid_t straggler = 0;
-	while ((straggler = hold_all(target)) && target->state == TARGET_ALIVE &&
-	       g_get_monotonic_time() < deadline_us) {
+	pid_t straggler = hold_all(target);
+	while (is_worth_waiting_for(target, straggler, deadline_us)) {
 		for_each_thread (thread, target)
 			thread->late |= thread->state != THREAD_HELD && thread_is_to_stop(thread);
 		target_resume(target);
-		if ((straggler = await_stops(target, deadline_us - g_get_monotonic_time())))
-			break;
+		if (!(straggler = await_stops(target)))
+			straggler = hold_all(target);
 	}
 	for_each_thread (thread, target)
 		thread->late = false;
@@ -176,8 +187,8 @@ bool target_stop(struct target *target, GError **error)
 		}
 		if (straggler) {
 			target_resume(target);
-			return fail(error, ERROR_FAILED, "thread %d is still to stop after %d seconds",
-				    straggler, LATE_LIMIT_S);
+			return fail(error, is_still_traced(straggler) ? ERROR_FAILED : ERROR_TARGET_BUSY,
+				    "thread %d does not stop", straggler);
 		}
 	}
 	// No report is to come.
@@ -194,12 +205,18 @@ bool target_stop(struct target *target, GError **error)
 bool target_await_stop(struct target *target, GError **error)
 {
 	int64_t deadline_us = g_get_monotonic_time() + G_USEC_PER_SEC;
-	while (target_stop(target, error)) {
-		g_autoptr(GArray) held = target_stopped_threads(target);
-		if (held->len || g_get_monotonic_time() > deadline_us)
-			return true;
+	for (;;) {
+		g_autoptr(GError) failure = NULL;
+		bool is_last_try = g_get_monotonic_time() > deadline_us;
+		if (target_stop(target, &failure)) {
+			g_autoptr(GArray) held = target_stopped_threads(target);
+			if (held->len || is_last_try)
+				return true;
+		} else if (is_last_try || !error_is(failure, ERROR_TARGET_BUSY)) {
+			g_propagate_error(error, g_steal_pointer(&failure));
+			return false;
+		}
 	}
-	return false;
 }
 
 void target_resume(struct target *target)
