@@ -255,8 +255,9 @@ remote_addr space_gap_near(const struct space *space, const struct loaded_module
 			continue;
 		// The top of a gap is the last of it that a heap growing from below would reach, and the bottom
 		// is the last for a stack.
-		remote_addr at = strcmp(rows[i].path, "[stack]") == 0 ? start : end - size_bytes;
-		if (space_is_in_way_of_stack(space, at + size_bytes - 1))
+		bool is_below_stack = strcmp(rows[i].path, "[stack]") == 0;
+		remote_addr at = is_below_stack ? start : end - size_bytes;
+		if (is_below_stack && space_is_in_way_of_stack(space, at + size_bytes - 1))
 			continue;
 		if (at < module->range.start && module->range.start - at < ARCH_JUMP_REACH_BYTES)
 			below = at;

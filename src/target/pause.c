@@ -113,15 +113,10 @@ static pid_t hold_all(struct target *target)
 }
 
 /** An exec takes a thread's id away, perhaps with no report. */
-static bool is_still_traced(pid_t tid)
-{
-	return proc_status_number(tid, "TracerPid") == gettid();
-}
-
 static bool is_worth_waiting_for(const struct target *target, pid_t tid, int64_t deadline_us)
 {
 	return tid && target->state == TARGET_ALIVE && g_get_monotonic_time() < deadline_us &&
-	       is_still_traced(tid);
+	       proc_is_our_tracee(tid);
 }
 
 /**
@@ -187,7 +182,7 @@ bool target_stop(struct target *target, GError **error)
 		}
 		if (straggler) {
 			target_resume(target);
-			return fail(error, is_still_traced(straggler) ? ERROR_FAILED : ERROR_TARGET_BUSY,
+			return fail(error, proc_is_our_tracee(straggler) ? ERROR_FAILED : ERROR_TARGET_BUSY,
 				    "thread %d does not stop", straggler);
 		}
 	}

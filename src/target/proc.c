@@ -48,6 +48,16 @@ long proc_status_number(pid_t tid, const char *field)
 	return *value ? strtol(value, NULL, 10) : -1;
 }
 
+uint64_t proc_signals(const char *status, const char *field)
+{
+	return g_ascii_strtoull(proc_field(status, field), NULL, 16);
+}
+
+bool proc_is_our_tracee(pid_t tid)
+{
+	return proc_status_number(tid, "TracerPid") == gettid();
+}
+
 pid_t proc_inner_id(pid_t tid)
 {
 	g_autofree char *status = proc_read(tid, "status", NULL);

@@ -22,6 +22,10 @@ char *proc_read(pid_t tid, const char *name, size_t *size_bytes);
 const char *proc_field(const char *status, const char *field);
 /** One decimal field of a thread's status, or -1. */
 long proc_status_number(pid_t tid, const char *field);
+/** A set of signals in the text of a status file. */
+uint64_t proc_signals(const char *status, const char *field);
+/** Whether the calling thread traces @tid. */
+bool proc_is_our_tracee(pid_t tid);
 /** A thread's id as it sees it itself, in the innermost PID namespace; -1 if it is gone. */
 pid_t proc_inner_id(pid_t tid);
 /** Leaves @name as it is if the thread is gone. */

@@ -187,8 +187,7 @@ static bool would_take_ignored_signal(const struct thread *thread)
 	g_autofree char *status = proc_read(thread->tid, "status", NULL);
 	uint64_t by_default =
 		signal_bit(SIGCHLD) | signal_bit(SIGCONT) | signal_bit(SIGURG) | signal_bit(SIGWINCH);
-	return pending & (strtoull(proc_field(status, "SigIgn"), NULL, 16) |
-			  (by_default & ~strtoull(proc_field(status, "SigCgt"), NULL, 16)));
+	return pending & (proc_signals(status, "SigIgn") | (by_default & ~proc_signals(status, "SigCgt")));
 }
 
 void restart_catch_woken_thread(const struct thread *stopped)

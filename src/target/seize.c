@@ -48,7 +48,7 @@ static bool seize_thread(struct target *target, pid_t tid, bool *again, GError *
 		if (result != EPERM && result != EAGAIN)
 			break;
 		// A thread that one of ours has just made is ours already.
-		bool is_ours = proc_status_number(tid, "TracerPid") == gettid();
+		bool is_ours = proc_is_our_tracee(tid);
 		bool has_ended = !is_ours && proc_has_ended(tid);
 		if (has_ended && result == EPERM)
 			return true;

@@ -330,9 +330,8 @@ static void adopt_unreported_child(struct thread *thread, const struct arch_regs
 	long number = arch_syscall_of(regs).number;
 	pid_t pid = (pid_t)arch_syscall_result(regs);
 	if ((number == SYS_clone || number == SYS_clone3 || number == SYS_fork) && pid > 0 &&
-	    !thread->target->other_pid_namespace && !thread_find(pid) &&
-	    proc_status_number(pid, "TracerPid") == gettid() && proc_status_number(pid, "Tgid") == pid &&
-	    !(clone_flags(thread) & CLONE_VM))
+	    !thread->target->other_pid_namespace && !thread_find(pid) && proc_is_our_tracee(pid) &&
+	    proc_status_number(pid, "Tgid") == pid && !(clone_flags(thread) & CLONE_VM))
 		adopt_process(thread, pid);
 }
 

@@ -119,7 +119,7 @@ static bool exchange_action(struct target *target, remote_addr scratch, bool set
 
 static bool lists_trap(const char *status, const char *field)
 {
-	return g_ascii_strtoull(proc_field(status, field), NULL, 16) & signal_bit(SIGTRAP);
+	return proc_signals(status, field) & signal_bit(SIGTRAP);
 }
 
 bool target_expect_traps(struct target *target, remote_addr scratch, GError **error)

@@ -136,12 +136,16 @@ TEST(losing_control_of_a_thread_at_each_step_is_survived)
 
 TEST(a_target_at_its_limits_is_refused_and_left_alone)
 {
-	static const char *const limits[][3] = { { "--nofile=3:", "--nofile=99:", "prlimit --nofile" },
-						 { "--as=20000000:", "--as=unlimited:", "mmap() failed" } };
+	static const char *const limits[][4] = {
+		{ "--nofile=3:", "--nofile=99:", "memfd_create() failed", "prlimit --nofile" },
+		{ "--as=20000000:", "--as=unlimited:", "mmap() failed", "Cannot allocate memory" }
+	};
 	struct process *puppet = puppet_start(puppet_path());
 	for (size_t i = 0; i < G_N_ELEMENTS(limits); i++) {
 		FINISH(SHELL("prlimit --pid %d %s", puppet->pid, limits[i][0]), 0);
-		assert_refusal(MEMSPY("attach", text_of("%d", puppet->pid)), 125, limits[i][2]);
+		struct process *spy = MEMSPY("attach", text_of("%d", puppet->pid));
+		assert_refusal(spy, 125, limits[i][2]);
+		assert_contains(spy->err->str, limits[i][3]);
 		FINISH(SHELL("prlimit --pid %d %s", puppet->pid, limits[i][1]), 0);
 	}
 	puppet_assert_unharmed(puppet);
